@@ -1,4 +1,4 @@
-"""Files written by refl1d-ml 0.1.0 open without loss. golden/README.md says how they were made."""
+"""Files written by released versions open without loss. golden/README.md says how they were made."""
 
 import csv
 import json
@@ -16,10 +16,12 @@ from bumps.webview.server import api
 
 import refl1d_ml
 from refl1d_ml.cli.main import main
+from refl1d_ml.fitting.serialization import deserialize_result, serialize_result
 from refl1d_ml.learning import runtime
 
 GOLDEN = Path(__file__).parent / "golden"
 RESULT = json.loads((GOLDEN / "session/shifted-ml.json").read_text())
+RESULT_E2997B2 = json.loads((GOLDEN / "e2997b2/session/shifted-ml.json").read_text())
 # The second output of each network for the curve of model.py, in 0.1.0: (component or member, parameter).
 NETWORK_OUTPUTS = {
     "regressor": [[0.48325, 0.47820], [0.49189, 0.46811]],
@@ -43,11 +45,23 @@ def read_rows(path):
     return list(csv.DictReader(Path(path).read_text(encoding="utf-8-sig").splitlines()))
 
 
-def assert_is_fitted_problem(problem):
+def assert_is_fitted_problem(problem, record=RESULT):
     assert type(problem.active_model) is refl1d_ml.LogExperiment
-    assert problem.active_model.probe.q_offset.value == pytest.approx(RESULT["q_shift"])
-    assert (problem.labels(), problem.getp().tolist()) == (RESULT["labels"], RESULT["x"])
-    assert problem.nllf() == pytest.approx(RESULT["nllf"], rel=1e-9)
+    assert problem.active_model.probe.q_offset.value == pytest.approx(record["q_shift"])
+    assert (problem.labels(), problem.getp().tolist()) == (record["labels"], record["x"])
+    assert problem.nllf() == pytest.approx(record["nllf"], rel=1e-9)
+
+
+def assert_contains(actual, expected, path="record"):
+    """A later format may add keys at any depth, but keeps every stored value."""
+    if isinstance(expected, dict):
+        for key in expected.keys() - {"format_version", "message" if path == "record" else None, "out_of_date"}:
+            assert_contains(actual[key], expected[key], f"{path}.{key}")
+    elif isinstance(expected, list):
+        for index, (actual_item, expected_item) in enumerate(zip(actual, expected, strict=True)):
+            assert_contains(actual_item, expected_item, f"{path}[{index}]")
+    else:
+        assert actual == expected, path
 
 
 def test_session_has_its_problem_history_and_samples():
@@ -135,3 +149,54 @@ def test_xrd_journal_is_recomputed_and_loses_no_row(monkeypatch):
             expected.uncertainty,
         )
         assert expected.beta_fraction == pytest.approx(float(stored_row["beta_fraction"]), abs=0.02)
+
+
+@pytest.mark.parametrize("path", ["session/shifted-ml.json", "fit/model-ml.json"])
+def test_e2997b2_result_keeps_every_value(path):
+    record = json.loads(Path("e2997b2", path).read_text())
+    assert_contains(serialize_result(deserialize_result(record, None)), record)
+
+
+@pytest.mark.slow
+def test_e2997b2_session_has_its_problem_history_and_samples_and_exports_them():
+    state = fitters.load_session("e2997b2/session/session.h5")
+    assert_is_fitted_problem(state.problem.fitProblem, RESULT_E2997B2)
+    assert [item.label for item in state.history.store.values()] == ["Loaded model: shifted", "Fit complete: ml"]
+    assert (state.fitting.method, state.shared.selected_fitter) == ("ml", "ml")
+    assert state.shared.fitter_settings["ml"]["settings"]["ml_evidence"] is True
+    assert len(state.fitting.fit_state.draw().points) == RESULT_E2997B2["sampling"]["sample_count"]
+
+    api.export_fit("out", state.problem.fitProblem, state.fitting, basename="shifted")
+    exported = json.loads(Path("out/shifted-ml.json").read_text())
+    assert_contains(exported, RESULT_E2997B2)
+    assert exported["out_of_date"] is False
+
+
+@pytest.mark.slow
+def test_e2997b2_corefined_series_resumes_with_its_values(monkeypatch):
+    monkeypatch.chdir("e2997b2/series")
+    stored_tables = {name: read_rows(f"fits/{name}") for name in ("results.csv", "results.separate.csv")}
+    stored_shared = json.loads(Path("fits/shared.json").read_text())
+    for name in (*stored_tables, "shared.json"):
+        Path("fits", name).unlink()
+
+    process = run_cli("batch", "model.py", "data/*.dat", "--out=fits", "--share=film rho", "--workers=1")
+    assert "3/3 files already done" in process.stderr
+    for name, stored_rows in stored_tables.items():
+        for row, stored_row in zip(read_rows(f"fits/{name}"), stored_rows, strict=True):
+            assert row.keys() >= stored_row.keys()
+            for column in ("chisq", "film rho", "film thickness"):
+                assert float(row[column]) == pytest.approx(float(stored_row[column]), rel=1e-4), (name, column)
+    shared = json.loads(Path("fits/shared.json").read_text())
+    assert shared.keys() >= stored_shared.keys()
+    assert shared["x"] == pytest.approx(stored_shared["x"], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_e2997b2_generated_script_is_the_stored_model_and_fits():
+    record = json.loads(Path("e2997b2/fit/model-ml.json").read_text())
+    problem = load_problem("e2997b2/fit/model.py")
+    assert problem.labels() == record["labels"]
+    assert problem.nllf() == pytest.approx(record["nllf"], rel=1e-4)  # The script has six digits.
+    assert problem.nllf(np.array(record["x"])) == pytest.approx(record["nllf"], rel=1e-9)
+    assert refl1d_ml.fit(problem, net="none", seed=0).chisq == pytest.approx(record["chisq"], rel=1e-3)
