@@ -5,6 +5,7 @@ import json
 import runpy
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, replace
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from refl1d_ml.xrd import predict, stacks
 from refl1d_ml.xrd.cake import Grid, PatternRejectedError
 from refl1d_ml.xrd.crystallography import Crystal, make_bcc, make_hcp
 from refl1d_ml.xrd.estimator import find_estimators
+from refl1d_ml.xrd.geometry import import_extra
 from refl1d_ml.xrd.indexing import index_rings
 from refl1d_ml.xrd.integration import Table
 from refl1d_ml.xrd.simulation.cakes import simulate_cake
@@ -162,6 +164,7 @@ def test_one_dimensional_pattern_gives_fraction_with_larger_uncertainty(tmp_path
         ([two_theta, intensity, np.sqrt(intensity)], "", WAVELENGTH),
         ([two_theta, intensity], "a.tif\n2-Theta Angle (Degrees)\nIntensity\n       699", WAVELENGTH),  # Fit2D
         ([10 * q, intensity], "# Wavelength: 1.5e-11\n#       q_nm^-1             I ", None),
+        ([two_theta, intensity], "# Wavelength: 1.5e-11 m\n# 2th_deg\t I", None),
         ([np.radians(two_theta), intensity], "#       2th_rad             I ", WAVELENGTH),
     ]:
         np.savetxt(tmp_path / "pattern.xy", np.column_stack(columns), header=header, comments="")
@@ -169,6 +172,18 @@ def test_one_dimensional_pattern_gives_fraction_with_larger_uncertainty(tmp_path
         assert actual.beta_fraction == pytest.approx(expected.beta_fraction, abs=1e-3), header
     saturated = np.column_stack([two_theta, np.minimum(intensity, 0.3 * intensity.max())])
     assert "saturated" in predict(saturated, wavelength=WAVELENGTH).message
+
+
+@pytest.mark.parametrize("unit", ["2th_deg", "2th_rad", "q_nm^-1", "q_A^-1"])
+def test_pattern_written_by_pyfai_requires_no_wavelength(unit, frame, poni, tmp_path):
+    path, integrator = tmp_path / "pattern.xy", import_extra("pyFAI").load(str(poni))
+    with ThreadPoolExecutor(1) as thread:  # OpenMP in the main thread would deadlock the forks of later tests.
+        thread.submit(integrator.integrate1d, frame, 700, filename=str(path), unit=unit, mask=frame < 0).result()
+    prediction = predict(path)
+    assert prediction.beta_fraction == pytest.approx(0.3, abs=0.02)
+    assert astuple(prediction.lattice) == pytest.approx((2.93, 4.68, 3.23), rel=3e-4)
+    if unit.startswith("2th"):
+        assert predict(path, wavelength=1.01 * WAVELENGTH).lattice.beta_a == pytest.approx(1.01 * 3.23, rel=3e-4)
 
 
 @pytest.mark.slow

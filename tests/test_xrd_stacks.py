@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import fabio
@@ -61,11 +62,11 @@ def write_eiger(directory, frames):
     return write_hdf5(directory / "run_master.h5", datasets)
 
 
-def write_nexus(directory, frames):
+def write_nexus(directory, frames, encode=str):
     path = write_hdf5(directory / "run.nxs", {"scan/images/counts": frames, "scan/camera": frames[::-1]})
     with h5py.File(path, "a") as file:
-        file.attrs["default"], file["scan"].attrs["default"] = "scan", "images"
-        file["scan/images"].attrs["signal"] = np.bytes_("counts")
+        file.attrs["default"], file["scan"].attrs["default"] = encode("scan"), encode("images")
+        file["scan/images"].attrs["signal"] = encode("counts")
     return path
 
 
@@ -96,6 +97,9 @@ def write_edf(directory, frames):
 WRITERS = {
     "Eiger": write_eiger,
     "NeXus": write_nexus,
+    "NeXus, fixed-length attributes": partial(write_nexus, encode=np.bytes_),
+    "NeXus, arrays of bytes": partial(write_nexus, encode=lambda name: np.array([name], "S")),
+    "NeXus, arrays of strings": partial(write_nexus, encode=lambda name: np.array([name], h5py.string_dtype())),
     "virtual": write_virtual,
     "plain HDF5": lambda directory, frames: write_hdf5(directory / "run.h5", {"a/b": frames, "a/dark": frames}),
     "4-D HDF5": lambda directory, frames: write_hdf5(directory / "run.h5", {"data": frames[:, None]}),

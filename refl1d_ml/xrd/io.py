@@ -28,7 +28,9 @@ _MAX_TABLE_BYTES, _MAX_PONI_BYTES = 64 * 2**20, 2**20
 _MIN_SECTOR_COUNT, _MIN_ROW_COUNT = 4, 50
 _PIXEL_ARRAY_NAMES = ("tth_deg", "azi_deg", "counts")
 # pyFAI names the unit of the first column in the last line of its header.
-_UNIT_PATTERN = re.compile(r"^#\s*(q_nm\^-1|q_A\^-1|2th_rad)\s", re.MULTILINE)
+_UNIT_PATTERN = re.compile(r"^#\s*(q_nm\^-1|q_A\^-1|2th_rad|2th_deg)\s", re.MULTILINE)
+# In metres: `"wavelength": 1.4e-11` in JSON, or `Wavelength: 1.4e-11` from older versions.
+_WAVELENGTH_PATTERN = re.compile(r'^#\s*"?wavelength"?:\s*(\d\.?\d*e-1[012])\b', re.MULTILINE | re.IGNORECASE)
 _Q_UNITS = {"q_nm^-1": 0.1, "q_A^-1": 1.0}
 
 
@@ -73,7 +75,7 @@ class ReaderConfig:
         if isinstance(source, np.ndarray):
             if source.dtype.kind not in "buif":
                 raise InputError(f"a table must be an array of numbers; got dtype {source.dtype}")
-            return self._make_table(source.astype(float))
+            return self._make_table(source.astype(float), self.wavelength)
         return (
             self._read_pixel_list(Path(source)) if Path(source).suffix.lower() == ".npz" else self._read_table(source)
         )
@@ -137,15 +139,17 @@ class ReaderConfig:
                 numbers = read_table(text)
             except InputError as error:
                 raise InputError(f"{path} is not a table of 2θ and up to 999 intensities: {error}") from error
-        match = _UNIT_PATTERN.search(text)
-        return self._make_table(numbers, match[1] if match else "")
+        if not (unit := _UNIT_PATTERN.search(text)):
+            return self._make_table(numbers, self.wavelength)
+        header_wavelength = float(match[1]) * 1e10 if (match := _WAVELENGTH_PATTERN.search(text)) else None
+        return self._make_table(numbers, self.wavelength or header_wavelength, unit[1])
 
-    def _make_table(self, numbers: NDArray[Any], unit: str = "") -> Table:
-        """`numbers` is (row, column): 2θ in degrees unless `unit` is given, and then the intensities."""
+    def _make_table(self, numbers: NDArray[Any], wavelength: float | None, unit: str = "2th_deg") -> Table:
+        """`numbers` is (row, column): 2θ or q in pyFAI's `unit`, and then the intensities."""
         if numbers.ndim == 2 and numbers.size:
             numbers = numbers[np.isfinite(numbers[:, 0])]
             numbers = numbers[:, : len(np.trim_zeros(np.isfinite(numbers).any(axis=0), "b"))]  # Trailing separators.
-        if self.wavelength is None and unit not in _Q_UNITS:
+        if wavelength is None and unit not in _Q_UNITS:
             raise self._make_geometry_error("no geometry was given")
         if numbers.ndim != 2 or len(numbers) < _MIN_ROW_COUNT or numbers.shape[1] in (0, 1, _MIN_SECTOR_COUNT):
             raise InputError(
@@ -153,7 +157,7 @@ class ReaderConfig:
                 f"optionally its error) or by at least {_MIN_SECTOR_COUNT} sectors; got shape {numbers.shape}"
             )
         axis, rows = np.unique(numbers[:, 0], return_index=True)
-        if len(rows) < 0.9 * len(numbers) or (not unit and axis[-1] > 180):
+        if len(rows) < 0.9 * len(numbers) or (unit == "2th_deg" and axis[-1] > 180):
             raise InputError(
                 f"the first column must be 2θ in degrees, without repeats; got {len(rows)} distinct values from "
                 f"{axis[0]:g} to {axis[-1]:g} in {len(numbers)} rows"
@@ -161,8 +165,8 @@ class ReaderConfig:
         if unit in _Q_UNITS:
             q = axis * _Q_UNITS[unit]
         else:
-            assert self.wavelength
-            q = convert_to_q(axis if unit else np.radians(axis), self.wavelength)
+            assert wavelength
+            q = convert_to_q(axis if unit == "2th_rad" else np.radians(axis), wavelength)
         return Table(q, numbers[rows, 1 : 2 if numbers.shape[1] < _MIN_SECTOR_COUNT else None].T)
 
 

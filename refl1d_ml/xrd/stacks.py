@@ -194,9 +194,12 @@ def _find_frames(node: Any, path: Path) -> list[Any]:
     if hasattr(node, "shape"):
         return [node]
     signal = node
-    while not hasattr(signal, "shape") and (name := signal.attrs.get("signal", signal.attrs.get("default"))):
-        if (signal := signal.get(name)) is None:
+    for _ in range(_MAX_HDF5_DEPTH):
+        if signal is None or hasattr(signal, "shape"):
             break
+        # Some writers store a string attribute as an array of one element.
+        names = np.ravel(signal.attrs.get("signal", signal.attrs.get("default", ()))).tolist()
+        signal = signal.get(names[0]) if names and isinstance(names[0], str | bytes) else None
     eiger_group = node.get("entry/data", node.get("data", node))
     if not hasattr(eiger_group, "shape") and (names := sorted(filter(_EIGER_DATA_NAME.fullmatch, eiger_group))):
         return [_get_member(eiger_group, name) for name in names]
