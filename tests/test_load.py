@@ -12,6 +12,7 @@ from refl1d.names import Experiment, NeutronProbe, PolarizedQProbe, XrayProbe, a
 from refl1d_ml import InputError, load, with_q_offset
 
 LABELS = "# Q (1/A) R dR dQ (sigma)\n"
+WEAK_R = 1e-6 + 1e-9 / Q**2  # a monolayer on null water, mostly background
 
 
 @pytest.fixture
@@ -308,6 +309,21 @@ def test_single_spin_state_keeps_its_cross_section(load_text, label, index):
         assert probe.xs[index].background is probe.xs[index].intensity
 
 
+def test_weak_contrast_is_in_inverse_angstroms(load_text):
+    probe = load_text(format_rows(3 * Q, WEAK_R, WEAK_R / 30, DQ), FWHM=False)
+    assert_curve(probe, 3 * Q, WEAK_R, WEAK_R / 30)
+    assert "Q_unit=" in probe.assumptions[0]
+
+
+def test_large_uncertainties_are_accepted(load_text):
+    noise = np.random.default_rng(0).normal(0, DR)  # as in a spin-flip channel without signal
+    assert_curve(load_text(format_rows(Q, noise, DR, DQ)), R=noise)
+    assert_curve(load_text(format_rows(Q, R, DR, 0 * Q + 0.008)), dQ=0 * Q + 0.008)
+    assert_curve(load_text(format_rows(Q, R, DR, 1.95 * Q), relative_dQ=0.02))
+    assert_curve(load_text(format_rows(Q, R, DR, 0 * Q + 0.02), columns="Q R dR dQ/Q"))
+    assert_curve(load_text(format_rows(Q, R, NAN, DQ)), dR=0.1 * np.abs(R))
+
+
 PLATEAU = np.minimum(1, (0.02 / Q) ** 4)
 REFUSALS = [
     ("", {}, "no rows"),
@@ -319,6 +335,15 @@ REFUSALS = [
     (format_rows(np.arange(20) + 100, R), {}, "columns="),
     (format_rows(10 * Q, PLATEAU), {}, "Q_unit=.*axis="),
     (format_rows(4 * Q, PLATEAU**0.25), {}, "Q_unit=.*axis="),
+    (format_rows(30 * Q + 0.2, WEAK_R), {}, "Q_unit=.*axis="),
+    (format_rows(3 * Q + 0.3, WEAK_R), {}, "Q_unit=.*axis="),
+    (format_rows(Q, R, DR, 1.95 * Q), {}, "dQ is 1.95 Q .*relative_dQ="),
+    (LABELS + format_rows(Q, R, DR, 0 * Q + 0.04), {}, "too wide.*dQ/Q"),
+    (format_rows(Q, R, DR, Q, R, DR), {}, "dQ is 1 Q"),
+    (format_rows(Q, PLATEAU, PLATEAU**1.1), {}, "side by side"),
+    (format_rows(Q, R, R / 10, R / 100, R / 1000), {}, "side by side"),
+    (format_rows(Q, R, DR, 2 * R, DR), {}, "side by side"),
+    (format_rows(Q, R, NAN, Q, R, separator=",").replace("nan", ""), {}, "Column 3 has no numbers.*columns="),
     (format_rows(Q, DQ, R, DR), {}, "default order.*columns="),
     ("# momentum signal width noise\n" + format_rows(Q, R, DQ, DR), {}, "default order.*columns="),
     ("a\tb\tc\td\n" + format_rows(separator="\t"), {}, "unknown.*columns="),

@@ -2,10 +2,21 @@
 
 import numpy as np
 import pytest
-from data_files import DQ, DR, FWHM, Q, R, assert_curve, format_rows, load_content
+from data_files import (
+    DQ,
+    DR,
+    FWHM,
+    WAVELENGTH,
+    Q,
+    R,
+    assert_curve,
+    compute_xray_reflectivity,
+    format_rows,
+    load_content,
+)
 from orsopy import fileio
 from orsopy.fileio.base import ErrorValue
-from refl1d.names import NeutronProbe, ProbeSet, XrayProbe, load4
+from refl1d.names import SLD, Experiment, NeutronProbe, ProbeSet, QProbe, XrayProbe, air, load4
 
 from refl1d_ml import InputError, load
 
@@ -110,6 +121,41 @@ def test_orso_conflicting_spin_states_are_refused(load_orso, spins, message):
         load_orso(*(create_orso_dataset(f"set {index}", spin) for index, spin in enumerate(spins)))
 
 
+@pytest.mark.parametrize("stated", ["po", "unpolarized"])
+@pytest.mark.parametrize(
+    "names", [("Stitched po", "Stitched mo"), ("spin_up", "spin_down"), ("5 K (++)", "5 K (--)"), ("a +", "a -")]
+)
+def test_orso_spin_states_from_names(load_orso, stated, names):
+    datasets = create_orso_dataset(names[0], stated), create_orso_dataset(names[1], stated, 2)
+    for options in {}, {"data_set": [0, 1]}:
+        probe = load_orso(*datasets, **options)
+        assert_curve(probe.pp)
+        assert_curve(probe.mm, R=2 * R)
+    assert "from the name" in load_orso(*datasets, data_set=1).mm.assumptions[0]
+    with pytest.raises(InputError, match="the file has several"):
+        load_orso(*datasets, spin="++")
+
+
+@pytest.mark.parametrize("names", [("ramp up", "ramp down"), ("5 mm", "10 mm"), ("Si + Ni", "Si - bare"), ("p", "d")])
+def test_orso_other_names_give_no_spin_state(load_orso, names):
+    assert isinstance(load_orso(*map(create_orso_dataset, names)), ProbeSet)
+
+
+def test_orso_stitched_set_and_its_parts_are_counted_once(load_orso):
+    def create_datasets(name, spin="unpolarized", suffix="", scale=1):
+        parts = {"0.5": slice(9), "1.2": slice(6, None), name: slice(None)}
+        return [create_orso_dataset(key + suffix, spin, scale, rows=rows) for key, rows in parts.items()]
+
+    assert_curve(load_orso(*create_datasets("Stitched")))
+    probe = load_orso(*create_datasets("Stitched", "po", " po"), *create_datasets("Stitched", "po", " mo", 2))
+    assert_curve(probe.pp)
+    assert_curve(probe.mm, R=2 * R)
+    for spin in "unpolarized", "po":
+        with pytest.raises(InputError, match=r"covers its parts.*data_set="):
+            load_orso(*create_datasets("all", spin))
+    assert len(load_orso(*create_datasets("all")[:2]).Q) == 23
+
+
 def test_column_options_are_refused_for_orso(load_orso):
     for options in {"columns": "Q R"}, {"axis": "theta"}:
         with pytest.raises(InputError, match=f"{next(iter(options))}=.* applies to"):
@@ -138,6 +184,38 @@ def test_ansto_xml(tmp_path):
     assert probe.assumptions == ()
     with pytest.raises(InputError, match="not a valid ANSTO XML"):
         load_content(tmp_path, text[:-100])
+    with pytest.raises(InputError, match="not a valid ANSTO XML"):
+        load_content(tmp_path, text.replace("\n", "; "))
+
+
+@pytest.mark.parametrize(("method", "options"), [("save_xml", {}), ("save", {"FWHM": True})])
+def test_files_that_refnx_writes(tmp_path, method, options):
+    dataset = pytest.importorskip("refnx.dataset").ReflectDataset((Q, R, DR, FWHM * DQ))
+    getattr(dataset, method)(str(tmp_path / "curve"))
+    probe = load(tmp_path / "curve", **options)
+    assert_curve(probe)
+    assert probe.assumptions == ()
+
+
+def test_file_that_refl1d_writes(tmp_path):
+    Experiment(sample=SLD(rho=2)(0, 3) | air, probe=QProbe(Q, DQ, R=R, dR=DR)).save_refl(str(tmp_path / "curve"))
+    probe = load(tmp_path / "curve-refl.dat")
+    assert_curve(probe)
+    assert probe.assumptions == ()
+
+
+@pytest.mark.parametrize("has_theta", [False, True])
+def test_nicos_scan_is_read_as_the_refusal_advises(tmp_path, has_theta):
+    theta = np.linspace(0, 2, 41)
+    expected, seconds = compute_xray_reflectivity(theta[1:]), np.where(theta > 1, 10, 1)
+    text = "### NICOS data file\n### Scan data\n# ctt\t" + "th\t" * has_theta + ";\ttimer\troi1\tfile1\n"
+    text += "# deg\t" + "deg\t" * has_theta + ";\ts\tcts\t-\n"
+    for angle, time, r in zip(theta, seconds, [1, *expected], strict=True):
+        text += f"{2 * angle}\t" + f"{angle}\t" * has_theta + f";\t{time}\t{1e12 * r * time:.0f}\tframe.raw\n"
+    with pytest.raises(InputError, match=r'has no numbers.*"2theta - timer counts"'):
+        load_content(tmp_path, text)
+    probe = load_content(tmp_path, text, columns=f"2theta {'- ' * has_theta}- timer counts", wavelength=WAVELENGTH)
+    np.testing.assert_allclose(probe.R, expected, rtol=1e-3)
 
 
 @pytest.mark.parametrize(("label", "name"), [("+", "pp"), ("-", "mm"), ("+-", "pm"), ("x", None)])
@@ -155,6 +233,8 @@ def test_quicknxs_unknown_spin_label_is_an_assumption(tmp_path):
     text = "# Datafile created by QuickNXS 2.0.0\n# Extracted states: Off_Off\n" + format_rows()
     assert "spin=" in load_content(tmp_path, text, FWHM=False).assumptions[0]
     assert load_content(tmp_path, text, FWHM=False, spin="++").assumptions == ()
+    with pytest.raises(InputError, match=r"'Off_Off', 'On_Off'.*data_set=.*spin="):
+        load_content(tmp_path, text + "# Extracted states: On_Off\n" + format_rows())
 
 
 # The lines to skip, the width of the fourth column in multiples of σ, and the cross-section

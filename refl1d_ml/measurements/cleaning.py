@@ -16,6 +16,8 @@ from refl1d_ml.measurements.units import FWHM_PER_SIGMA, parse_q_unit
 ASSUMED_RELATIVE_DR = 0.1
 ASSUMED_RELATIVE_DQ = 0.01  # FWHM
 _REFERENCE_Q = 0.15  # Å⁻¹. Even platinum reflects only about 1% of X-rays here.
+_MAX_WEAK_R = 1e-4  # at _REFERENCE_Q. Even a monolayer on null water reflects more at 0.15 nm⁻¹.
+_MAX_RELATIVE_DQ = 0.5  # 1σ. A constant dQ may exceed it at the smallest Q, so a tenth of the rows may.
 
 
 def clean_dataset(dataset: Dataset, options: LoadOptions) -> Dataset:
@@ -27,6 +29,8 @@ def clean_dataset(dataset: Dataset, options: LoadOptions) -> Dataset:
     dataset = _resolve_q_unit(dataset, options.Q_unit)
     dataset = _resolve_geometry(dataset, options)
     dataset = _resolve_dq(dataset, options)
+    if options.relative_dQ is None and options.divergence is None:
+        _check_dq(dataset)
     dataset = _resolve_dr(dataset, options.relative_dR)
     if options.systematic_errors:
         dataset = replace(dataset, dR=add_systematic_errors(dataset.Q, dataset.R, np.asarray(dataset.dR)))
@@ -93,8 +97,11 @@ def _resolve_q_unit(dataset: Dataset, unit_option: str | None) -> Dataset:
     if stated or q_max <= 0.5:
         return dataset
     # In degrees or nm⁻¹, the curve is still near total reflection at this value.
-    relative_r = np.median(dataset.R[dataset.Q >= _REFERENCE_Q][:3]) / dataset.R.max()
-    if q_max > 20 or relative_r > (0.001 if q_max > 1 else 0.1):
+    reference_r = np.median(dataset.R[dataset.Q >= _REFERENCE_Q][:3])
+    relative_r = reference_r / dataset.R.max()
+    # A weak contrast has no total reflection, and is as flat as one because of the background.
+    is_weak = q_max <= 1 and dataset.Q[0] < _REFERENCE_Q and reference_r < _MAX_WEAK_R
+    if q_max > 20 or (relative_r > (0.001 if q_max > 1 else 0.1) and not is_weak):
         raise InputError(
             f"The first column runs from {dataset.Q[0]:.3g} to {q_max:.3g} with no unit, and could be Q or an angle. "
             'Give Q_unit="1/nm" or "1/A", or axis="2theta" or "theta", or name the columns, as in columns="- Q R dR".'
@@ -180,6 +187,15 @@ def _resolve_dq(dataset: Dataset, options: LoadOptions) -> Dataset:
         dataset = dataset.add_assumption(f"FWHM={options.FWHM} overrides the file, which gives dQ as {stated_name}.")
     factor = (stated or 1) / (fwhm_per_sigma if options.FWHM else 1)
     return dataset.scale_arrays(("dQ", "angle_spread", "wavelength_spread"), factor)
+
+
+def _check_dq(dataset: Dataset) -> None:
+    ratios = np.asarray(dataset.dQ) / np.abs(dataset.Q)
+    if np.mean(is_wide := ratios > _MAX_RELATIVE_DQ) > 0.1:
+        raise InputError(
+            f"dQ is {np.median(ratios[is_wide]):.3g} Q (median) in {is_wide.sum()} of {len(ratios)} rows, which is too "
+            'wide for a resolution. Replace it with relative_dQ=, or name the columns, as in columns="Q R dR dQ/Q".'
+        )
 
 
 def _resolve_dr(dataset: Dataset, relative_dR: float | None) -> Dataset:

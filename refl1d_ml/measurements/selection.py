@@ -1,8 +1,9 @@
 """Selects the data sets or scans of a file, and combines them into the curves of one probe."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, permutations
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,29 @@ from refl1d_ml.measurements.dataset import Dataset, Scan, ScanAxis, parse_spin_s
 from refl1d_ml.measurements.options import ANGLE_AXES, FIELD_OPTIONS, DatasetKey, LoadOptions
 
 _MAX_LISTED_COUNT = 12
-_MIN_SEGMENT_Q_RATIO = 1.2  # between the median Q of two angles of incidence
+_MIN_SEGMENT_Q_RATIO = 1.2  # between the Q ranges of two angles of incidence
+# A spin state as a word of a data set's name
+_SPIN_WORD = re.compile(
+    r"(?<![^\s_(])(?<!ramp.)(?<!sweep.)(?:(?:up|down)(?:[ _-]?(?:up|down))?|[pm][pmo]|o[pm]|[ud]{2}|[-+]{2})(?![^\s_)])"
+    r"|(?<![^\s_])[-+]$"
+)
 
 
 def select_datasets(datasets: list[Dataset], options: LoadOptions) -> list[Dataset]:
-    """The requested data sets. By default all, or in a polarized file all with a spin state."""
+    """The requested sets. By default the stitched ones or else all, and in a polarized file those with a spin."""
     listing = _format_listing(datasets)
+    datasets = _assign_spins_by_name(datasets)
+    stitched = [dataset for dataset in datasets if re.search("(?<![a-z])stitched", dataset.name.lower())]
     if options.data_set is not None:
         datasets = _look_up(datasets, options.data_set)
+    elif 0 < len(stitched) < len(datasets):
+        message = f"Of the data sets {listing}, only the stitched ones are used. Select others with data_set=."
+        datasets = [dataset.add_assumption(message) for dataset in stitched]
+    if len(labels := {dataset.unknown_spin_label for dataset in datasets} - {None}) > 1:
+        raise InputError(
+            f"The spin labels {sorted(map(str, labels))} of the data sets {listing} are unknown. "
+            "Select one state with data_set=, and give spin=."
+        )
     if options.spin is not None:
         datasets = _override_spin(datasets, options.spin)
     else:
@@ -36,17 +52,42 @@ def select_datasets(datasets: list[Dataset], options: LoadOptions) -> list[Datas
         datasets = [dataset.add_assumption(message) for dataset in polarized]
     if options.data_set is not None:
         return datasets
-    for spin, group in _group_by_spin(datasets).items():
-        if len(group) > 1 and not _has_distinct_angles(group):
-            medians = sorted(np.nanmedian(np.abs(dataset.Q)) for dataset in group)
-            if spin and any(upper < _MIN_SEGMENT_Q_RATIO * lower for lower, upper in pairwise(medians)):
-                raise InputError(
-                    f"The spin state {spin} occurs twice over one Q range among the data sets {listing}. "
-                    "Select those of one measurement, as in data_set=[0, 1]."
-                )
-            message = f"The data sets {listing} are assumed to be of one sample. Select some with data_set=."
-            return [dataset.add_assumption(message) for dataset in datasets]
-    return datasets
+    groups = [group for group in _group_by_spin(datasets).values() if not _has_distinct_angles(group)]
+    for group in groups:
+        _check_overlap(group, listing)
+    message = f"The data sets {listing} are assumed to be of one sample. Select some with data_set=."
+    return [dataset.add_assumption(message) for dataset in datasets] if groups else datasets
+
+
+def _assign_spins_by_name(datasets: list[Dataset]) -> list[Dataset]:
+    """In ORSO files, later sets inherit the first one's header, and some writers vary only the name."""
+    words = [_SPIN_WORD.findall(dataset.name.lower()) for dataset in datasets]
+    spins = [parse_spin_state(word[-1]) if word else item.spin for word, item in zip(words, datasets, strict=True)]
+    if len({item.spin for item in datasets}) > 1 or len(set(spins) - {None}) < 2 or datasets[0].radiation == "xray":
+        return datasets
+    message = "The spin state {} is taken from the name {!r}. If it is wrong, select with data_set= and give spin=."
+    return [
+        dataset if spin == dataset.spin else dataset.add_assumption(message.format(spin, dataset.name), spin=spin)
+        for spin, dataset in zip(spins, datasets, strict=True)
+    ]
+
+
+def _check_overlap(group: list[Dataset], listing: str) -> None:
+    """Refuses data sets of one spin state that are not the consecutive segments of a curve."""
+    q_values = [q for dataset in group if (q := np.abs(dataset.Q[np.abs(dataset.Q) > 0])).size]
+    ratio = _MIN_SEGMENT_Q_RATIO
+    for (low, high), (part_low, part_high) in permutations({(q.min(), q.max()) for q in q_values}, 2):
+        is_covered = low < ratio * part_low and part_high < ratio * high
+        if is_covered and (part_low > ratio * low or high > ratio * part_high):
+            raise InputError(
+                f"One of the data sets {listing} covers the Q range of another, as a stitched curve covers its parts. "
+                "Select either with data_set=."
+            )
+    if group[0].spin and any(upper < ratio * lower for lower, upper in pairwise(sorted(map(np.median, q_values)))):
+        raise InputError(
+            f"The spin state {group[0].spin} occurs twice over one Q range among the data sets {listing}. "
+            "Select one set for each state with data_set=. If a label is wrong, select that set and give spin=."
+        )
 
 
 def select_scans(scans: list[Scan], options: LoadOptions) -> list[Scan]:
@@ -136,7 +177,7 @@ def _group_by_spin(datasets: list[Dataset]) -> dict[str | None, list[Dataset]]:
 
 def _has_distinct_angles(datasets: list[Dataset]) -> bool:
     angles = {round(float(np.nanmean(dataset.angle)), 1) for dataset in datasets if dataset.angle is not None}
-    return len(angles) == len(datasets)
+    return len(datasets) in (1, len(angles))
 
 
 def _concatenate(datasets: list[Dataset]) -> Dataset:

@@ -2,8 +2,10 @@
 
 from xml.etree.ElementTree import Element
 
+import numpy as np
+
 from refl1d_ml.measurements.dataset import Dataset
-from refl1d_ml.measurements.formats.source import Source, parse_numbers, parse_xml
+from refl1d_ml.measurements.formats.source import Source, parse_xml
 from refl1d_ml.measurements.units import FWHM_PER_SIGMA, parse_q_unit
 
 _WIDTHS = {"FWHM": FWHM_PER_SIGMA, "_FWHM": FWHM_PER_SIGMA, "SD": 1.0}
@@ -19,9 +21,9 @@ def read_ansto_xml(source: Source) -> list[Dataset]:
 
 def _read_entry(entry: Element) -> Dataset:
     attributes = {element.tag: element.attrib for element in entry}
-    arrays = {
-        tag: parse_numbers(cells) for tag in ("Qz", "R", "dR", "dQz") if (cells := entry.findtext(tag, "").split())
-    }
+    # SLIM separates the values by spaces, and refnx by a comma and a space.
+    cells = {tag: entry.findtext(tag, "").replace(", ", " ").split() for tag in ("Qz", "R", "dR", "dQz")}
+    arrays = {tag: np.array(values, float) for tag, values in cells.items() if values}
     if len(lengths := {len(values) for values in arrays.values()}) > 1:
         raise ValueError(f"its arrays have the different lengths {sorted(lengths)}")
     unit = parse_q_unit(attributes["Qz"].get("units", ""))

@@ -18,7 +18,8 @@ from refl1d_ml.measurements.formats.source import Source
 from refl1d_ml.measurements.options import LoadOptions
 from refl1d_ml.measurements.units import LENGTH_UNIT, parse_angle_unit, parse_length_unit
 
-_COLUMNS_HINT = 'Name the columns in order, as in columns="Q dQ - R dR", where - skips one.'
+_COLUMNS_HINT = 'Name the columns in order, as in columns="Q dQ - R dR" or "2theta - timer counts", where - skips one.'
+_SIDE_BY_SIDE = 'several curves side by side. Select one, as in columns="Q - - R dR".'
 _SPIN_KEYS = ("polarization", "polarisation", "extracted states")
 _NO_LABEL = parse_label("")
 
@@ -113,20 +114,25 @@ def _get_labelled_roles(numbers: FloatArray, labels: list[Label]) -> list[Role |
         raise InputError(f"The column {text!r} is not plain Q or R. Convert it, or select others with columns=.")
     r_names = [label.name for label in labels if label.role is Role.R]
     if len(r_names) > 1 and (len(set(r_names)) < len(r_names) or any(name[-1] in "+-pnmud" for name in r_names)):
-        raise InputError('The file has several curves side by side. Select one, as in columns="Q - - R dR".')
+        raise InputError(f"The file has {_SIDE_BY_SIDE}")
     return roles
 
 
 def _get_positional_roles(numbers: FloatArray, labels: list[Label], *, is_angle: bool) -> list[Role | None]:
     """Q, R, dR, dQ, as in refl1d's load4, unless the labels or the numbers contradict that order."""
-    start = int(np.argmax(np.isfinite(numbers).any(axis=0)))  # Leading separators give empty columns.
+    has_numbers = np.isfinite(numbers).any(axis=0)
+    start = int(np.argmax(has_numbers))  # Leading separators give empty columns.
     roles: list[Role | None] = [*[None] * start, *DEFAULT_ROLES][: numbers.shape[1]]
     named = [label.role for label in labels if label.name]
     if named:
         if start or named[1:4] != list(DEFAULT_ROLES[1 : len(named)]):
             raise InputError(f"The header has {len(named)} names for {numbers.shape[1]} columns. {_COLUMNS_HINT}")
         roles[0] = named[0]
-    table = numbers[:, start : start + 4]
+    offsets = np.flatnonzero(has_numbers) - start
+    if offsets[:4].tolist() != [0, 1, 2, 3][: len(offsets)] and offsets.tolist() != [0, 1, 3]:
+        number = start + int(np.argmin(has_numbers[start:])) + 1
+        raise InputError(f"Column {number} has no numbers, so the order is not Q, R, dR, dQ. {_COLUMNS_HINT}")
+    table = numbers[:, start : start + min(4, len(offsets))]
     table = table[np.isfinite(table).all(axis=1)]
     if len(table) < 10 or table.shape[1] < 3:
         return roles
@@ -137,6 +143,10 @@ def _get_positional_roles(numbers: FloatArray, labels: list[Label], *, is_angle:
         )
     if _is_nondecreasing(second) or (rest and _is_nondecreasing(third) and np.ptp(third) and _is_decaying(rest[0])):
         raise InputError(f"The numbers contradict the default order Q, R, dR, dQ. {_COLUMNS_HINT}")
+    # At small Q, only noise, which takes either sign, has a dR as large as R. No dQ decays like R.
+    r, dr = second[: len(table) // 4], third[: len(table) // 4]
+    if (r.min() > 0 and np.median(dr / r) > 0.5) or (rest and _is_decaying(rest[0])):
+        raise InputError(f"Columns 3 and 4 are not like dR and dQ, and may hold {_SIDE_BY_SIDE}")
     return roles
 
 
@@ -231,11 +241,14 @@ def _build_scan(table: _Table, fields: dict[str, object]) -> Scan:
     if Role.DQ in table.columns:
         assumptions += ("The resolution column of an angle scan is not used. Give divergence=.",)
     wavelength = _read_field(fields, "wavelength", 1)
+    is_raw = not is_rate and not (finite % 1).any()  # Other intensities are already divided by the monitor.
+    monitor = table.columns.get(Role.MONITOR) if is_raw else None
     return Scan(
         _convert_angle(table.axis),
         ScanAxis.THETA if table.axis_role is Role.THETA else ScanAxis.TWO_THETA,
         intensity.values,
         attenuator.values if attenuator else 1.0,
+        monitor.values if monitor else 1.0,
         errors=errors,
         is_normalized=bool(re.match("(?:log|lg)?(?:10)?r", label.name) and finite.max(initial=0) < 2),
         wavelength=None if wavelength is None else float(wavelength[0]),

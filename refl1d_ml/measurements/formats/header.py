@@ -22,6 +22,7 @@ class Role(StrEnum):
     DR = "dR"
     DQ = "dQ"
     ATTENUATOR = "attenuator"
+    MONITOR = "monitor"  # or the counting time
     TRANSFORMED = "transformed"  # such as R·Q⁴ or log Q
     CALCULATED = "calculated"
     UNUSED = "-"
@@ -45,8 +46,9 @@ _NAMES = {
     Role.DQ: f"{_SPREAD}(?:{_Q}|x)(?:/{_Q})?(?:{_SPREAD})?|(?:{_Q}|x){_SPREAD}|resolution|res|[fh]whm",
     Role.DR: f"{_SPREAD}{_R}(?:/{_R})?(?:{_SPREAD})?|{_R}{_SPREAD}|e|esd|err|error|uncertainty|sigma",
     Role.ATTENUATOR: "att|atten|attenuat(?:or|ion)(?:factor)?",
+    Role.MONITOR: "monitor|timer|count(?:ing)?time",
     Role.CALCULATED: f"{_R}?{_CALCULATED}|{_CALCULATED}{_R}".replace(f"{_R}?", f"(?:{_R})?"),
-    Role.UNUSED: "-?|l|λ|lambda|wavelength|time|index|point|monitor|temp|temperature|residuals?",
+    Role.UNUSED: "-?|l|λ|lambda|wavelength|time|index|point|temp|temperature|residuals?",
 }
 _TRANSFORMED = re.compile(
     rf"{_R}\W*q_?z?\W{{0,3}}4.*|{_R}\s*/\s*(?:r_?f|r?_?fresnel).*|ln\W*[ri]\W*|{_R}\W*%\W*|(?:log|log10|lg|ln)\W*qz?\W*"
@@ -131,7 +133,7 @@ def _is_complete_header(labels: list[Label], column_count: int, *_: bool) -> boo
 
 def _is_partial_header(labels: list[Label], column_count: int, is_delimited: bool, is_last: bool) -> bool:
     """The line starts with an axis, and has only known names, or has one for each column and is not prose."""
-    named = [label for label in labels if label.role is not Role.UNUSED]
+    named = [label for label in labels if label.role not in (Role.UNUSED, Role.MONITOR)]
     if len(named) < 2 or named[0].role not in AXIS_ROLES:
         return False
     if all(label.role for label in named):
