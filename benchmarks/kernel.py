@@ -11,6 +11,7 @@ from refnx.reflect._creflect import abeles
 
 from refl1d_ml.arrays import FloatArray
 from refl1d_ml.forward.backends.kernels import parratt_scalar
+from refl1d_ml.forward.backends.kernels.passes import allocate_workspace
 from refl1d_ml.forward.factory import build_evaluator
 from refl1d_ml.numerics.jit import compiled
 from refl1d_ml.numerics.simd import SIMD_WIDTH, allocate_aligned, load, store
@@ -51,7 +52,7 @@ def measure_kernels(layer_count: int, point_count: int) -> list[float]:
     experiment = Experiment(sample=Stack(slabs), probe=QProbe(q, 0 * q))
     evaluator = build_evaluator(FitProblem(experiment), threads=1, needs_data=False)
     packed, batch = evaluator.packed.passes, evaluator.space.sample_uniform(BATCH_SIZE, np.random.default_rng(0))
-    workspace = allocate_aligned((len(packed.slabs), parratt_scalar.WORKSPACE_ROW_COUNT, 2 * SIMD_WIDTH))
+    workspace = allocate_workspace(len(packed.slabs), is_canted=False)
 
     def time_kernel(row_count: int, count: int) -> float:
         values, tangents = evaluator.program.run(batch[:count], derivatives=row_count > 1)

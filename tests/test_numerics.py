@@ -1,6 +1,6 @@
 """The JIT compiler, the SIMD functions and the thread pool."""
 
-import gc
+import re
 import threading
 import weakref
 
@@ -8,7 +8,8 @@ import numba
 import numpy as np
 import pytest
 
-from refl1d_ml.numerics.jit import compiled, compute_cache_key, inlined
+from refl1d_ml.numerics import compilation_message
+from refl1d_ml.numerics.jit import compiled, compiled_without_allocation, compute_cache_key, inlined
 from refl1d_ml.numerics.parallel import map_chunks
 from refl1d_ml.numerics.simd import SIMD_WIDTH, asinh, exp, imag, load, make_complex, real, sqrt, store
 
@@ -62,7 +63,7 @@ def sum_row(matrix, index):
     return total
 
 
-@compiled
+@compiled_without_allocation
 def sum_first_row(matrix):
     return sum_row(matrix, 0)
 
@@ -109,12 +110,30 @@ def test_kernels_may_allocate_implicitly():
     assert sum_selected_rows(np.arange(6.0).reshape(3, 2), np.array([2, 0])) == 9
 
 
-def test_compilation_restores_the_global_state_after_an_error():
-    get_call_type = numba.types.Function.get_call_type
-    for _ in range(2):  # the second failure comes from the cache of operators
-        with pytest.raises(numba.TypingError, match="getitem"):
-            sum_first_row(1.0)
-    assert gc.isenabled() and numba.types.Function.get_call_type is get_call_type
+@pytest.mark.parametrize(("decorator", "has_counting"), [(compiled, True), (compiled_without_allocation, False)])
+def test_kernel_without_allocation_has_no_reference_counting(decorator, has_counting):
+    def sum_alternating_rows(first, second):
+        total, matrix = 0.0, first
+        for index in range(len(first)):
+            total += sum_row(matrix, index)
+            matrix = first if total > 1 else second
+        return total
+
+    kernel = numba.jit(**decorator(sum_alternating_rows).targetoptions)(sum_alternating_rows)  # not from the cache
+    assert kernel(np.ones((2, 1)), np.zeros((2, 1))) == 1
+    (code,) = kernel.inspect_llvm().values()
+    assert bool(re.search(r"call void @NRT_incref|atomicrmw add", code)) == has_counting
+
+
+def test_compilation_is_reported_once_and_only_for_kernels_of_the_fitter(monkeypatch):
+    monkeypatch.setattr(compilation_message._CompilationListener, "has_reported", False)
+    messages = []
+    for module_name, expected_count in ((__name__, 0), ("refl1d_ml", 1), ("refl1d_ml", 1)):
+        namespace = {"__name__": module_name}
+        exec("def kernel(): return 1", namespace)
+        with compilation_message.report_compilation(messages.append):
+            numba.njit(namespace["kernel"])()
+        assert messages == [compilation_message.MESSAGE] * expected_count
 
 
 @compiled

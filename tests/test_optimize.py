@@ -12,7 +12,7 @@ from simulated_data import make_film, make_film_problem, simulate_probe
 
 import refl1d_ml
 from refl1d_ml.fitting import driver
-from refl1d_ml.forward.backends.kernels import binning, runner, truncation
+from refl1d_ml.forward.backends.kernels import binning
 from refl1d_ml.forward.factory import build_evaluator
 from refl1d_ml.numerics import lm_step
 from refl1d_ml.optimize import multistart
@@ -71,25 +71,6 @@ def test_minimize_batch_matches_least_squares_on_refl1d():
 
 
 GRID_CASES = ["film", "oversampled", "back_reflection", "probe_set", "patches", "collinear", "canted"]
-
-
-@pytest.mark.parametrize("name", GRID_CASES)
-def test_omitting_data_without_weight_changes_no_local_fit(name, monkeypatch):
-    problem, minima, node_counts = simulate_problem(name), [], []
-
-    def truncate_and_count(extent, *arguments):
-        truncated = truncation.truncate_extent(extent, *arguments)
-        node_counts.append([sum(passes["stop"].sum() for passes in item[:2]) for item in (truncated, extent)])
-        return truncated
-
-    for truncate_extent in (truncate_and_count, lambda extent, *_: extent):
-        monkeypatch.setattr(runner, "truncate_extent", truncate_extent)
-        evaluator = build_evaluator(problem)
-        space, stages = evaluator.space, ContinuationSchedules(evaluator).stages[:-2]
-        starts = space.sample_uniform(4, np.random.default_rng(0))
-        minima.append(np.column_stack(minimize_batch(evaluator, starts, stages, space.get_bounds())))
-    np.testing.assert_array_equal(*minima)
-    assert node_counts[0][0] < node_counts[0][1]
 
 
 @pytest.mark.parametrize("name", GRID_CASES)

@@ -13,7 +13,6 @@ from importlib import import_module
 from refl1d_ml.errors import InputError
 
 SUBCOMMANDS: list[str] = ["fit", "compare", "train", "models", "reduce", "batch", "proximity", "vae", "xrd"]
-FITTING_SUBCOMMANDS = {"fit", "compare", "proximity"}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -29,9 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("refl1d_ml").setLevel(logging.INFO)
     try:
-        if arguments.subcommand in FITTING_SUBCOMMANDS:
-            import_module("refl1d_ml.fitting.precompilation").compile_kernels()
-        return arguments.run(arguments)
+        with import_module("refl1d_ml.numerics.compilation_message").report_compilation():
+            return arguments.run(arguments)
     except (InputError, OSError) as error:
         print(f"refl1d-ml: {error}", file=sys.stderr)
         return 1

@@ -14,7 +14,6 @@ from refl1d_ml.arrays import FloatArray
 from refl1d_ml.errors import InputError
 from refl1d_ml.fitting.assessment import assess_fit
 from refl1d_ml.fitting.estimate import get_chisq_per_nllf
-from refl1d_ml.fitting.precompilation import compile_kernels
 from refl1d_ml.fitting.result import FitResult, Status
 from refl1d_ml.fitting.settings import FitSettings
 from refl1d_ml.forward.evaluator import Evaluator
@@ -29,6 +28,7 @@ from refl1d_ml.forward.partitioned_evaluator import (
 from refl1d_ml.forward.profiles.tethered import warm_start_refl1d_solver
 from refl1d_ml.forward.validation import check_problem
 from refl1d_ml.learning.dependencies import check_training_dependencies
+from refl1d_ml.numerics.compilation_message import report_compilation
 from refl1d_ml.numerics.parallel import limit_blas_threads
 from refl1d_ml.optimize.defect_correction import Minimum, evaluate_reference, select_best
 from refl1d_ml.optimize.distinct_minima import find_distinct_minima
@@ -86,14 +86,14 @@ def fit(
     net = net or getattr(problem, "ml_net", "auto")
     settings = FitSettings(net, samples, seed, threads, train, error_scale, evidence)
     callbacks = callbacks or FitCallbacks()
-    compile_kernels(threads, callbacks.on_message, problem)
-    partitioned = None if net in TRAINING_SECONDS else build_partitioned_evaluator(problem, threads)
-    evaluator = partitioned or build_evaluator(problem, threads)
-    if partitioned and (samples or evidence):
-        check_problem(problem)  # These form the Jacobian of the whole problem.
-    settings.check_against(evaluator)
-    with preserve_parameter_values(problem):
-        result = _FitDriver(evaluator, settings, callbacks).run(starts, max_local_fits)
+    with report_compilation(callbacks.on_message):
+        partitioned = None if net in TRAINING_SECONDS else build_partitioned_evaluator(problem, threads)
+        evaluator = partitioned or build_evaluator(problem, threads)
+        if partitioned and (samples or evidence):
+            check_problem(problem)  # These form the Jacobian of the whole problem.
+        settings.check_against(evaluator)
+        with preserve_parameter_values(problem):
+            result = _FitDriver(evaluator, settings, callbacks).run(starts, max_local_fits)
     problem.setp(result.x)
     return result
 

@@ -37,7 +37,7 @@ PASS = np.dtype(
 
 
 @dataclass(frozen=True, eq=False)
-class Detector:
+class DatasetResponse:
     """Converts one output of a beam to the theory of one data set: intensity × (resolution ⊛ R) + background."""
 
     dataset: Dataset
@@ -52,7 +52,7 @@ class Detector:
 
 
 @dataclass(frozen=True, eq=False)
-class Beam:
+class QGrid:
     """The values of Q, or *nodes*, at which refl1d computes R for data sets that have the same offsets."""
 
     nodes: FloatArray  # (node,) 1/Å, increasing
@@ -60,7 +60,7 @@ class Beam:
     angle: int  # slots, as in PASS
     shift: int
     output_count: int  # one for each cross-section
-    detectors: list[Detector]
+    detectors: list[DatasetResponse]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +72,7 @@ class ModelTables:
     # gives the non-spin-flip reflectivity.
     projections: IntArray
     passes: RecordArray  # of PASS, the scalar ones first
-    beams: list[Beam]
+    beams: list[QGrid]
     stacks: list[IntArray]  # for each sample, (slab, 4): thickness, roughness, SLD and absorption, substrate first
     sample_points: FloatArray  # (point, coordinate): the center, and then vertices and random points of the ranges
     sample_values: FloatArray  # (point, slot): valid for thicknesses, offsets, broadenings and the backings' potentials

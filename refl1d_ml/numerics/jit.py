@@ -3,21 +3,12 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, cast
 
 import numba
 import numpy as np
-
-if numba.version_info.short <= (0, 68):  # the pipeline depends on numba's internals, so raise this after a test run
-    from refl1d_ml.numerics.jit_pipeline import CalleeDispatcher, Pipeline, accelerate_compilation
-else:
-    from contextlib import nullcontext as accelerate_compilation  # type: ignore[assignment]
-
-    from numba.core.compiler import Compiler as Pipeline  # type: ignore[assignment]
-    from numba.core.registry import CPUDispatcher as CalleeDispatcher  # type: ignore[assignment]
-
-__all__ = ["FAST_MATH", "accelerate_compilation", "compiled", "compute_cache_key", "inlined"]
+from numba.extending import register_jitable
 
 # No "nnan" or "ninf": a NaN must reach the caller, which rejects that point.
 FAST_MATH = ("contract", "arcp", "nsz")
@@ -28,32 +19,36 @@ _OPTIONS: dict[str, Any] = {
     "fastmath": {*FAST_MATH, "reassoc"},
 }
 _CODEGEN_SOURCES = b"".join(
-    Path(__file__).with_name(name).read_bytes() for name in ("jit.py", "jit_pipeline.py", "simd_codegen.py", "simd.py")
+    Path(__file__).with_name(name).read_bytes() for name in ("jit.py", "simd_codegen.py", "simd.py")
 )
+_inlined_functions: set[Callable[..., Any]] = set()
 
 
-class _InlinedFunction(CalleeDispatcher):
-    def __call__(self, *args: Any) -> Any:
-        return self.py_func(*args)
-
-
-def compiled[Function: Callable[..., Any]](function: Function) -> Function:
+def compiled[Function: Callable[..., Any]](function: Function, **options: Any) -> Function:
     """Compile a function that Python calls. Its constants and callees must be defined before it."""
     # numba invalidates a cache only when the function's own file changes, but names the cache after __qualname__.
-    function.__qualname__ += "_" + compute_cache_key(function)
-    return cast(Function, numba.njit(cache=True, pipeline_class=Pipeline, **_OPTIONS)(function))
+    function.__qualname__ += "_" + compute_cache_key(function, options)
+    return cast(Function, numba.njit(cache=True, **_OPTIONS, **options)(function))
+
+
+def compiled_without_allocation[Function: Callable[..., Any]](function: Function) -> Function:
+    """As `compiled`, for a function that neither allocates nor returns an array, and so needs no reference counting.
+
+    numba would count references, with atomic instructions, for each view and each call. Callees inherit the option.
+    """
+    return compiled(function, _nrt=False)
 
 
 def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     """Compiled callers inline `function`, and Python callers run it as Python."""
-    options: dict[str, Any] = {"nopython": True, "no_cpython_wrapper": True, "forceinline": True, **_OPTIONS}
-    return cast(Function, _InlinedFunction(function, targetoptions=options, pipeline_class=Pipeline))
+    _inlined_functions.add(function)
+    return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
 
 
-def compute_cache_key(function: Any) -> str:
+def compute_cache_key(function: Any, options: object = None) -> str:
     """A hash of everything that numba freezes into `function`: global constants, callees and the code generator."""
     frozen = "\n".join(_iter_frozen_values(function.__code__, function.__globals__, set()))
-    return hashlib.sha256(_CODEGEN_SOURCES + frozen.encode()).hexdigest()[:8]
+    return hashlib.sha256(_CODEGEN_SOURCES + f"{options}{frozen}".encode()).hexdigest()[:8]
 
 
 def _iter_frozen_values(code: CodeType, namespace: dict[str, Any], visited: set[CodeType]) -> Iterator[str]:
@@ -68,8 +63,9 @@ def _iter_frozen_values(code: CodeType, namespace: dict[str, Any], visited: set[
     for value in values:
         if isinstance(value, CodeType):
             yield from _iter_frozen_values(value, namespace, visited)
-        elif isinstance(value, numba.core.dispatcher.Dispatcher):
-            yield from _iter_frozen_values(value.py_func.__code__, value.py_func.__globals__, visited)
+        elif numba.extending.is_jitted(value) or (isinstance(value, FunctionType) and value in _inlined_functions):
+            callee: Any = getattr(value, "py_func", value)
+            yield from _iter_frozen_values(callee.__code__, callee.__globals__, visited)
         elif isinstance(value, np.ndarray):
             yield value.tobytes().hex()
         elif isinstance(value, int | float | complex | tuple | slice | np.number | np.dtype):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from refl1d_ml.arrays import FloatArray, IntArray
-from refl1d_ml.numerics.jit import compiled, inlined
+from refl1d_ml.numerics.jit import compiled_without_allocation, inlined
 
 # Columns of a fit's `state`.
 MERIT, DAMPING, DAMPING_FACTOR, PREDICTED_REDUCTION, SMALL_STEP_COUNT = range(5)
@@ -153,7 +153,7 @@ def _compute_step(
     return predicted_reduction
 
 
-@compiled
+@compiled_without_allocation
 def update_lm_batch(
     active_indices: IntArray,
     trial_terms: Terms,

@@ -102,14 +102,14 @@ def adapt_cli(cli: Any) -> None:
 
 def _check_evaluation(problem: Any) -> None:
     """Raise InputError for a model that cannot be evaluated, before bumps tries to and logs a traceback."""
-    from refl1d_ml.fitting.precompilation import compile_kernels
     from refl1d_ml.forward.validation import check_problem
+    from refl1d_ml.numerics.compilation_message import report_compilation
 
     check_problem(problem)
-    compile_kernels(on_message=partial(print, file=sys.stderr), problem=problem)
     try:
         if getattr(problem, "has_residuals", False):
-            problem.residuals()  # The models cache this evaluation for bumps.
+            with report_compilation(partial(print, file=sys.stderr)):
+                problem.residuals()  # The models cache this evaluation for bumps.
     except Exception:
         from refl1d_ml.forward.factory import build_evaluator
 

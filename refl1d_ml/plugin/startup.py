@@ -37,10 +37,6 @@ class _AdaptingFinder:
         if spec is None or spec.loader is None:
             return None
         execute_module = spec.loader.exec_module
-        if name == f"{SERVER_PACKAGE}.cli" and _is_ml_batch_command(sys.argv):
-            from refl1d_ml.fitting.precompilation import start_workers
-
-            start_workers()  # They import their modules while this process imports bumps.
 
         def execute_and_adapt(module: ModuleType) -> None:
             execute_module(module)
@@ -68,11 +64,6 @@ class _AdaptingFinder:
             logging.getLogger(__name__).warning(self.unsupported_message)
             if unregister_fitter := getattr(sys.modules.get(f"{__package__}.fitter"), "unregister_fitter", None):
                 unregister_fitter()
-
-
-def _is_ml_batch_command(arguments: list[str]) -> bool:
-    """Other spellings of these options start the compilation later."""
-    return "--fit=ml" in arguments and not {"--batch", "-b"}.isdisjoint(arguments)
 
 
 def _check_module_layout() -> None:

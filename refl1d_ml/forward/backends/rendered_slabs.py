@@ -10,11 +10,12 @@ from refl1d_ml.arrays import FloatArray
 from refl1d_ml.forward import compat
 from refl1d_ml.forward.backends.kernels import parratt_polarized, parratt_scalar
 from refl1d_ml.forward.backends.kernels.parratt_common import PACKED_PASS, PACKED_SLAB
+from refl1d_ml.forward.backends.kernels.passes import allocate_workspace
 from refl1d_ml.forward.datasets import get_component_experiments
 from refl1d_ml.forward.tables import SLAB
 from refl1d_ml.forward.translate.polarization import CROSS_SECTIONS, UP, IncidentStack, build_incident_stacks
 from refl1d_ml.forward.translate.slabs import Moment, Slab
-from refl1d_ml.numerics.simd import SIMD_WIDTH, allocate_aligned, round_up_to_simd_width
+from refl1d_ml.numerics.simd import allocate_aligned, round_up_to_simd_width
 
 FIELD_COUNT = SLAB.itemsize // 4
 
@@ -64,7 +65,7 @@ def _compute_reflectivity(stack: IncidentStack, q: FloatArray) -> FloatArray:
     nodes, out = allocate_aligned((2, node_count)), allocate_aligned((1, 1, 4 * node_count))
     nodes[0] = np.resize(q, node_count)
     module = parratt_polarized if stack.is_canted else parratt_scalar
-    workspace = allocate_aligned((len(slabs), module.WORKSPACE_ROW_COUNT, 2 * SIMD_WIDTH))
+    workspace = allocate_workspace(len(slabs), stack.is_canted)
     tangents = np.zeros((1, 1)), np.zeros(values.size + 1, np.int32), np.zeros(1, np.int32)
     # `slices` selects the variant of the kernel that graded layers have already compiled.
     module.add_reflectivity(values, tangents, passes, slabs, slabs, nodes, workspace, out)

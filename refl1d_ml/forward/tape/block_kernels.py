@@ -3,13 +3,13 @@
 import numpy as np
 
 from refl1d_ml.arrays import FloatArray, IntArray, RecordArray
-from refl1d_ml.numerics.jit import compiled
+from refl1d_ml.numerics.jit import compiled, compiled_without_allocation
 from refl1d_ml.numerics.simd import SIMD_WIDTH, broadcast, load, store
 
 SEGMENT_SIZE = 5  # the start, and the coefficients of a cubic
 
 
-@compiled
+@compiled_without_allocation
 def compute_segment_means(
     operations: RecordArray,
     slot: int,

@@ -13,7 +13,7 @@ import numpy as np
 
 from refl1d_ml.arrays import FloatArray, IntArray, RecordArray
 from refl1d_ml.numerics.indirect_call import get_address, invoke
-from refl1d_ml.numerics.jit import compiled, inlined
+from refl1d_ml.numerics.jit import compiled_without_allocation, inlined
 
 type SparseTangents = tuple[FloatArray, IntArray, IntArray]  # tangents, offsets, columns
 
@@ -87,7 +87,7 @@ def apply_operation(code: int, a: float, b: float, offset: float, scale: float) 
     return value, grad_a, grad_b
 
 
-@compiled
+@compiled_without_allocation
 def run_operations(
     operations: RecordArray,
     start: int,

@@ -9,7 +9,7 @@ from refl1d.probe.resolution import FWHM2sigma
 from refl1d_ml.arrays import FloatArray
 from refl1d_ml.forward.datasets import Dataset, get_component_experiments, get_probe_array
 from refl1d_ml.forward.parameter_space import ParameterSpace
-from refl1d_ml.forward.tables import PASS, SLAB, Beam, Detector, ModelTables
+from refl1d_ml.forward.tables import PASS, SLAB, DatasetResponse, ModelTables, QGrid
 from refl1d_ml.forward.tape.recorder import Node, Value
 from refl1d_ml.forward.translate.expressions import DEGREE, ExpressionTranslator, UnsupportedModelError
 from refl1d_ml.forward.translate.layers import SampleTranslator
@@ -48,7 +48,7 @@ class _TableBuilder:
         self._slabs: list[list[int]] = []
         self._projections: list[list[int]] = []
         self._passes: list[tuple[Any, ...]] = []
-        self._beams: list[Beam] = []
+        self._beams: list[QGrid] = []
         self._has_exact_nodes = True
 
     def finish(self) -> ModelTables:
@@ -144,9 +144,9 @@ class _TableBuilder:
             order = np.argsort(q)
             slopes = np.interp(nodes, q[order], q_slopes[order])
         detectors = [self._build_detector(item, outputs.index(_get_spins(item)), has_fitted_angle) for item in datasets]
-        self._beams.append(Beam(nodes, slopes, *offset_slots, len(outputs), detectors))
+        self._beams.append(QGrid(nodes, slopes, *offset_slots, len(outputs), detectors))
 
-    def _build_detector(self, dataset: Dataset, output: int, has_fitted_angle: bool) -> Detector:
+    def _build_detector(self, dataset: Dataset, output: int, has_fitted_angle: bool) -> DatasetResponse:
         translator, probe = self.translator, dataset.probe
         order = dataset.reference_indices - dataset.reference_indices.min()
         q, variance, stretch = get_probe_array(probe, "Q")[order], np.zeros((3, len(order))), np.zeros(len(order))
@@ -163,7 +163,7 @@ class _TableBuilder:
             stretch = np.clip(np.maximum(gradients[1:], gradients[:-1]), 0, slopes / np.maximum(q, 1e-4))
         intensity = translator(probe.intensity) * (translator(probe.back_absorption) if probe.back_reflectivity else 1)
         slots = self._get_slot(intensity), self._get_slot(translator(probe.background)), self._get_slot(broadening)
-        return Detector(dataset, output, *slots, q, variance, stretch)
+        return DatasetResponse(dataset, output, *slots, q, variance, stretch)
 
 
 def _get_spins(dataset: Dataset) -> Spins:

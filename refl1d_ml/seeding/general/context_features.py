@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from refl1d_ml.arrays import FloatArray, RecordArray
-from refl1d_ml.numerics.jit import compiled, inlined
+from refl1d_ml.numerics.jit import compiled_without_allocation, inlined
 from refl1d_ml.seeding.general import correlation_features
 from refl1d_ml.seeding.general.geometry import ANCHOR_STEP, COARSE_STEP, DEPTH_PHASE_NOISE, FIRST_STEP, LATER_STEP
 from refl1d_ml.seeding.general.preprocessing import LOW_Q_BIN_COUNT, LOW_Q_FRACTION, SLD_TO_QC_SQUARED, Fringes, Q
@@ -40,7 +40,7 @@ def _encode_power(fraction: float) -> float:
     return _approximate_log(fraction + 1e-4) / 3 + 1
 
 
-@compiled
+@compiled_without_allocation
 def compute_context_features(
     fringes: Fringes,
     targets: RecordArray,

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from refl1d_ml.arrays import FloatArray, IntArray, RecordArray
-from refl1d_ml.numerics.jit import compiled
+from refl1d_ml.numerics.jit import compiled_without_allocation
 from refl1d_ml.numerics.simd import (
     SIMD_WIDTH,
     abs_squared,
@@ -71,7 +71,7 @@ def compute_correlation_features(
     _correlate_candidates(bins, bin_counts, targets, terms, candidates, stack_features, candidate_features, sums)
 
 
-@compiled
+@compiled_without_allocation
 def _compute_born_terms(
     bins: FloatArray, bin_counts: IntArray, targets: RecordArray, all_interfaces: RecordArray, terms: FloatArray
 ) -> None:
@@ -166,7 +166,7 @@ def _compute_born_terms(
                 store(terms, (stack, row, offset), rows[row])
 
 
-@compiled
+@compiled_without_allocation
 def _correlate_candidates(
     bins: FloatArray,
     bin_counts: IntArray,

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from refl1d_ml.arrays import BoolArray, FloatArray, RecordArray
-from refl1d_ml.numerics.jit import compiled, inlined
+from refl1d_ml.numerics.jit import compiled_without_allocation, inlined
 from refl1d_ml.seeding.general.preprocessing import SLD_TO_QC_SQUARED
 from refl1d_ml.seeding.general.slab_distribution import (
     CONTRAST,
@@ -70,7 +70,7 @@ def _compute_sum_variance(sums: FloatArray, quantity: int, first: int, second: i
     return max(variance, 0.0)
 
 
-@compiled
+@compiled_without_allocation
 def compute_step_geometry(
     distances: FloatArray,
     max_resolved_q: FloatArray,

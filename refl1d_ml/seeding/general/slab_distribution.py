@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from refl1d_ml.arrays import FloatArray, IntArray
-from refl1d_ml.numerics.jit import compiled
+from refl1d_ml.numerics.jit import compiled_without_allocation
 
 THICKNESS, RHO, ROUGHNESS = range(3)  # the quantity axis
 # The decision axis: an interface's depth, the mean SLD on the path to it, its SLD contrast, and its roughness.
@@ -40,7 +40,7 @@ class SlabDistribution(NamedTuple):
         return np.sqrt(np.abs(np.diagonal(self.covariance, axis1=2, axis2=3)))
 
 
-@compiled
+@compiled_without_allocation
 def apply_kalman_update(
     mean: FloatArray,
     covariance: FloatArray,

@@ -5,7 +5,7 @@ import numpy as np
 from refl1d_ml.arrays import FloatArray, IntArray, RecordArray
 from refl1d_ml.forward.backends.kernels.parratt_common import add_derivative
 from refl1d_ml.forward.tape.interpreter import SparseTangents
-from refl1d_ml.numerics.jit import compiled, inlined
+from refl1d_ml.numerics.jit import compiled_without_allocation, inlined
 from refl1d_ml.numerics.simd import SIMD_WIDTH, SimdVector, asinh, broadcast, load, sqrt, store
 
 ROW_GROUP_SIZE = 4  # rows whose sums are interleaved, to hide the latency of an addition
@@ -57,7 +57,7 @@ def _evaluate_polynomials(
     return 0.5 * grad_log_x * grad_log_variance, -grad_log_x * stretch / spacing
 
 
-@compiled
+@compiled_without_allocation
 def apply_resolution(
     values: FloatArray,
     tangents: SparseTangents,

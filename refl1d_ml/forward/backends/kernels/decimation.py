@@ -13,7 +13,7 @@ from refl1d_ml.arrays import FloatArray, IntArray, RecordArray
 from refl1d_ml.forward.backends.kernels.resolution import Resolution
 from refl1d_ml.forward.backends.kernels.resolution_weights import STENCIL_SIZE, fill_interpolation
 from refl1d_ml.forward.parameter_space import MAX_Q_SHIFT
-from refl1d_ml.forward.tables import FOUR_PI, Beam, ModelTables
+from refl1d_ml.forward.tables import FOUR_PI, ModelTables, QGrid
 
 # A grid is decimated if it has more nodes than this, or than this multiple of the data.
 MAX_NODE_COUNT = 600
@@ -30,7 +30,7 @@ STEP_GRADIENT = 0.3  # the spacing changes slowly, so that no stencil spans a cr
 MAX_ITERATIONS = 8
 
 
-def is_dense(beam: Beam) -> bool:
+def is_dense(beam: QGrid) -> bool:
     data_count = max(len(detector.q) for detector in beam.detectors)
     return len(beam.nodes) > min(MAX_NODE_COUNT, MAX_NODES_PER_DATUM * data_count * len(beam.detectors))
 
@@ -46,7 +46,7 @@ def find_max_thickness(tables: ModelTables, beam_index: int) -> float:
     return float(max(np.nanmax(values[:, stack["thickness"]].sum(axis=1), initial=1.0) for stack in stacks))
 
 
-def estimate_steps(tables: ModelTables, beam_index: int, beam: Beam, resolutions: list[Resolution]) -> FloatArray:
+def estimate_steps(tables: ModelTables, beam_index: int, beam: QGrid, resolutions: list[Resolution]) -> FloatArray:
     """(node,): the initial spacing in 1/Å."""
     nodes, values = beam.nodes, tables.sample_values
     slabs, thickness = _list_stacks(tables, beam_index), find_max_thickness(tables, beam_index)
@@ -75,7 +75,7 @@ def estimate_steps(tables: ModelTables, beam_index: int, beam: Beam, resolutions
 
 
 def decimate_nodes(
-    beam: Beam, resolutions: list[Resolution], steps: FloatArray, reflectivity: FloatArray, refinement: int
+    beam: QGrid, resolutions: list[Resolution], steps: FloatArray, reflectivity: FloatArray, refinement: int
 ) -> tuple[IntArray, csr_array]:
     """The indices of the selected nodes, and the matrix (node, selected node) that interpolates R from them.
 

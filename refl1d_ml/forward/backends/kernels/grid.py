@@ -10,12 +10,12 @@ from refl1d_ml.forward.backends.kernels import decimation
 from refl1d_ml.forward.backends.kernels.passes import compute_beam_outputs
 from refl1d_ml.forward.backends.kernels.resolution import Convolution, Resolution
 from refl1d_ml.forward.datasets import Dataset
-from refl1d_ml.forward.tables import Beam, ModelTables
+from refl1d_ml.forward.tables import ModelTables, QGrid
 
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    beams: list[Beam]  # those of `ModelTables`, with other nodes
+    beams: list[QGrid]  # those of `ModelTables`, with other nodes
     convolutions: dict[Dataset, Convolution]  # in the order of the datum axis
 
     @classmethod
@@ -34,7 +34,7 @@ type _Interpolation = tuple[np.ndarray | slice, csr_array | None]  # as `decimat
 
 def _prepare_beams(
     tables: ModelTables, refinement: int
-) -> tuple[list[Beam], list[list[Resolution]], list[_Interpolation]]:
+) -> tuple[list[QGrid], list[list[Resolution]], list[_Interpolation]]:
     """Each beam without the nodes that no resolution covers, its resolutions, and its interpolation."""
     beams, resolutions, values = [], [], tables.sample_values
     for beam in tables.beams:

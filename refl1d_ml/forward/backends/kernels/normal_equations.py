@@ -3,13 +3,13 @@
 from refl1d_ml.arrays import FloatArray, IntArray, RecordArray
 from refl1d_ml.forward.backends.kernels.convolution import ROW_GROUP_SIZE
 from refl1d_ml.forward.tape.interpreter import SparseTangents
-from refl1d_ml.numerics.jit import compiled
+from refl1d_ml.numerics.jit import compiled_without_allocation
 from refl1d_ml.numerics.simd import SIMD_WIDTH, asinh, broadcast, load, reduce_sum, sqrt, store
 
 OFFSET, LINEAR_WEIGHT, LOG_WEIGHT, LOG_GAIN = range(4)  # rows of a packed `ResidualTransform`
 
 
-@compiled
+@compiled_without_allocation
 def add_normal_equations(
     curves: RecordArray, rows: IntArray, transform: FloatArray, theory: FloatArray, normal: FloatArray
 ) -> None:
@@ -46,7 +46,7 @@ def add_normal_equations(
                         normal[batch_index, max(row, others[n]), min(row, others[n])] += sums[n]
 
 
-@compiled
+@compiled_without_allocation
 def set_prior_terms(
     values: FloatArray,
     tangents: SparseTangents,

@@ -31,7 +31,7 @@ from refl1d_ml.forward.backends.kernels.spin_matrices import (
 )
 from refl1d_ml.forward.tables import FOUR_PI
 from refl1d_ml.forward.tape.interpreter import SparseTangents
-from refl1d_ml.numerics.jit import compiled, inlined
+from refl1d_ml.numerics.jit import compiled_without_allocation, inlined
 from refl1d_ml.numerics.simd import (
     SIMD_WIDTH,
     SimdVector,
@@ -287,7 +287,7 @@ def _run_adjoint(
             )
 
 
-@compiled
+@compiled_without_allocation
 def add_reflectivity(
     values: FloatArray,
     tangents: SparseTangents,

@@ -11,7 +11,7 @@ from refl1d_ml.forward.backends.kernels.parratt_common import (
 from refl1d_ml.forward.backends.kernels.slice_runs import add_run_derivatives, propagate_run
 from refl1d_ml.forward.tables import FOUR_PI
 from refl1d_ml.forward.tape.interpreter import SparseTangents
-from refl1d_ml.numerics.jit import compiled
+from refl1d_ml.numerics.jit import compiled_without_allocation
 from refl1d_ml.numerics.simd import (
     SIMD_WIDTH,
     abs_squared,
@@ -32,7 +32,7 @@ K, PHASE, FRESNEL_SCALE, FRESNEL, LOWER_AMPLITUDE, INVERSE_DENOMINATOR = range(6
 WORKSPACE_ROW_COUNT = 6
 
 
-@compiled
+@compiled_without_allocation
 def add_reflectivity(
     values: FloatArray,
     tangents: SparseTangents,

@@ -5,7 +5,7 @@ import numpy as np
 from refl1d_ml.arrays import FloatArray
 from refl1d_ml.forward.backends.kernels import parratt_polarized, parratt_scalar, slice_runs
 from refl1d_ml.forward.backends.kernels.parratt_common import PACKED_PASS
-from refl1d_ml.forward.tables import Beam, ModelTables
+from refl1d_ml.forward.tables import ModelTables, QGrid
 from refl1d_ml.forward.tape.interpreter import SparseTangents
 from refl1d_ml.numerics.simd import SIMD_WIDTH, allocate_aligned, copy_aligned, round_up_to_simd_width
 
@@ -13,7 +13,7 @@ from refl1d_ml.numerics.simd import SIMD_WIDTH, allocate_aligned, copy_aligned, 
 class PackedPasses:
     """The inputs of the reflectivity kernels. All outputs of all beams lie along one *output* axis."""
 
-    def __init__(self, tables: ModelTables, beams: list[Beam]) -> None:
+    def __init__(self, tables: ModelTables, beams: list[QGrid]) -> None:
         self.node_counts = np.array([round_up_to_simd_width(len(beam.nodes)) for beam in beams])
         blocks = [
             np.array([beam.nodes, beam.slopes])[:, np.minimum(np.arange(count), len(beam.nodes) - 1)]
@@ -37,17 +37,23 @@ class PackedPasses:
         self.slices = self.slabs if self.slabs["slice_stop"].any() else None
 
 
+def allocate_workspace(slab_count: int, is_canted: bool) -> FloatArray:
+    """The `workspace` of a reflectivity kernel: (slab, row, the real and imaginary parts of a vector)."""
+    row_count = (parratt_polarized if is_canted else parratt_scalar).WORKSPACE_ROW_COUNT
+    return allocate_aligned((slab_count, row_count, 2 * SIMD_WIDTH))
+
+
 def compute_beam_outputs(
-    tables: ModelTables, beams: list[Beam], values: FloatArray, tangents: SparseTangents
+    tables: ModelTables, beams: list[QGrid], values: FloatArray, tangents: SparseTangents
 ) -> list[FloatArray]:
     """For each of `beams`, R (output, node, point) from the tape's `values` (point, slot)."""
     packed = PackedPasses(tables, beams)
     out, slabs = allocate_aligned((len(values), 1, packed.output_length)), packed.slabs
     if len(passes := packed.scalar_passes):
-        workspace = allocate_aligned((len(slabs), parratt_scalar.WORKSPACE_ROW_COUNT, 2 * SIMD_WIDTH))
+        workspace = allocate_workspace(len(slabs), is_canted=False)
         parratt_scalar.add_reflectivity(values, tangents, passes, slabs, packed.slices, packed.nodes, workspace, out)
     if len(passes := packed.canted_passes):
-        workspace = allocate_aligned((len(slabs), parratt_polarized.WORKSPACE_ROW_COUNT, 2 * SIMD_WIDTH))
+        workspace = allocate_workspace(len(slabs), is_canted=True)
         parratt_polarized.add_reflectivity(values, tangents, passes, slabs, packed.slices, packed.nodes, workspace, out)
     outputs = []
     for beam, start, count in zip(beams, packed.output_starts, packed.node_counts, strict=True):

@@ -14,7 +14,7 @@ from refl1d_ml.forward.backends.kernels.convolution import apply_resolution
 from refl1d_ml.forward.backends.kernels.normal_equations import add_normal_equations, set_prior_terms
 from refl1d_ml.forward.tape.interpreter import run_operations
 from refl1d_ml.numerics.indirect_call import get_address, invoke
-from refl1d_ml.numerics.jit import compiled, inlined
+from refl1d_ml.numerics.jit import compiled_without_allocation, inlined
 from refl1d_ml.numerics.lm_step import DAMPING, MERIT, update_lm_batch
 
 STAGE = np.dtype([("max_steps", "i8"), ("tolerance", "f8"), ("damping", "f8")])  # as in `SolverStage`
@@ -35,7 +35,7 @@ class Kernels(NamedTuple):
 _addresses: dict[tuple[bool, ...], Kernels] = {}  # by which optional parts a model has
 
 
-class Model(NamedTuple):
+class KernelConstants(NamedTuple):
     """The constant arguments of the kernels, which describe them."""
 
     operations: RecordArray
@@ -53,7 +53,7 @@ class Model(NamedTuple):
     width_table: FloatArray | None
 
 
-class Extent(NamedTuple):
+class KernelRanges(NamedTuple):
     """The arguments of the kernels that say which nodes and data they compute."""
 
     scalar_passes: RecordArray
@@ -76,19 +76,16 @@ class Buffers(NamedTuple):
     resolution_workspace: FloatArray
 
 
-class Fits(NamedTuple):
+class FitArrays(NamedTuple):
     points: FloatArray  # (fit, coordinate): the starts, and then the minima
     merits: FloatArray  # (fit,) at the last stage; unchanged if the mask omits that
     stage_mask: BoolArray  # (fit, stage)
     stages: RecordArray  # (stage,) of STAGE
     transforms: FloatArray  # (stage, 4, padded datum)
     bounds: FloatArray  # (2, coordinate)
-    scalar_passes: RecordArray  # (stage, item): each stage's `Extent`
-    canted_passes: RecordArray
-    curves: RecordArray
 
 
-class Solver(NamedTuple):
+class LmWorkspace(NamedTuple):
     """The arguments of `update_lm_batch` for one fit."""
 
     active_indices: IntArray  # (1,) zero
@@ -101,41 +98,65 @@ class Solver(NamedTuple):
 
 
 @inlined
-def compute_theory(kernels: Kernels, model: Model, extent: Extent, buffers: Buffers) -> None:
+def compute_theory(kernels: Kernels, constants: KernelConstants, ranges: KernelRanges, buffers: Buffers) -> None:
     """From `buffers.values` and `.tangents` to `.theory`."""
-    values, tangents, outputs = buffers.values, (buffers.tangents, model.offsets, model.columns), buffers.outputs
-    slabs, nodes = model.slabs, model.nodes
-    if len(extent.scalar_passes):
-        passes, workspace = extent.scalar_passes, buffers.scalar_workspace
-        invoke(kernels.scalar, (values, tangents, passes, slabs, model.slices, nodes, workspace, outputs))
-    if len(extent.canted_passes):
-        passes, workspace = extent.canted_passes, buffers.canted_workspace
-        invoke(kernels.canted, (values, tangents, passes, slabs, model.slices, nodes, workspace, outputs))
-    curves, rows, bands, weights, widths = extent.curves, model.rows, model.bands, model.weights, model.width_table
+    values, tangents, outputs = (
+        buffers.values,
+        (buffers.tangents, constants.offsets, constants.columns),
+        buffers.outputs,
+    )
+    slabs, nodes = constants.slabs, constants.nodes
+    if len(ranges.scalar_passes):
+        passes, workspace = ranges.scalar_passes, buffers.scalar_workspace
+        invoke(kernels.scalar, (values, tangents, passes, slabs, constants.slices, nodes, workspace, outputs))
+    if len(ranges.canted_passes):
+        passes, workspace = ranges.canted_passes, buffers.canted_workspace
+        invoke(kernels.canted, (values, tangents, passes, slabs, constants.slices, nodes, workspace, outputs))
+    curves, rows, bands, weights, widths = (
+        ranges.curves,
+        constants.rows,
+        constants.bands,
+        constants.weights,
+        constants.width_table,
+    )
     workspace, theory = buffers.resolution_workspace, buffers.theory
     invoke(kernels.resolution, (values, tangents, curves, rows, bands, weights, widths, workspace, outputs, theory))
 
 
 @inlined
-def compute_terms(kernels: Kernels, model: Model, extent: Extent, buffers: Buffers, transform: FloatArray) -> None:
+def compute_terms(
+    kernels: Kernels, constants: KernelConstants, ranges: KernelRanges, buffers: Buffers, transform: FloatArray
+) -> None:
     """From `buffers.values` and `.tangents` to `.normal` and `.slacks`, and to residuals in `.theory`."""
-    tangents, slots = (buffers.tangents, model.offsets, model.columns), (model.residual_slots, model.slack_slots)
+    tangents, slots = (
+        (buffers.tangents, constants.offsets, constants.columns),
+        (constants.residual_slots, constants.slack_slots),
+    )
     invoke(kernels.prior, (buffers.values, tangents, slots, buffers.normal, buffers.slacks))
-    compute_theory(kernels, model, extent, buffers)
-    invoke(kernels.normal_equations, (extent.curves, model.rows, transform, buffers.theory, buffers.normal))
+    compute_theory(kernels, constants, ranges, buffers)
+    invoke(kernels.normal_equations, (ranges.curves, constants.rows, transform, buffers.theory, buffers.normal))
 
 
 @inlined
-def evaluate_points(kernels: Kernels, model: Model, extent: Extent, buffers: Buffers, transform: FloatArray) -> None:
+def evaluate_points(
+    kernels: Kernels, constants: KernelConstants, ranges: KernelRanges, buffers: Buffers, transform: FloatArray
+) -> None:
     """`compute_terms` from `buffers.points`, for a program without calls."""
-    operations, operands, points = model.operations, model.operand_tangents, buffers.points
+    operations, operands, points = constants.operations, constants.operand_tangents, buffers.points
     values, tangents = buffers.values, buffers.tangents
-    invoke(kernels.tape, (operations, 0, len(operations), model.offsets, operands, points, values, tangents))
-    compute_terms(kernels, model, extent, buffers, transform)
+    invoke(kernels.tape, (operations, 0, len(operations), constants.offsets, operands, points, values, tangents))
+    compute_terms(kernels, constants, ranges, buffers, transform)
 
 
-@compiled
-def run_local_fits(kernels: Kernels, model: Model, buffers: Buffers, solver: Solver, fits: Fits) -> None:
+@compiled_without_allocation
+def run_local_fits(
+    kernels: Kernels,
+    constants: KernelConstants,
+    ranges: KernelRanges,
+    buffers: Buffers,
+    solver: LmWorkspace,
+    fits: FitArrays,
+) -> None:
     """Minimize each of `fits` through its stages. `buffers` and `solver` have a batch of one."""
     active_indices, trials, state = solver.active_indices, buffers.points, solver.states[0]
     for fit in range(len(fits.points)):
@@ -143,12 +164,11 @@ def run_local_fits(kernels: Kernels, model: Model, buffers: Buffers, solver: Sol
             if not fits.stage_mask[fit, stage_index]:
                 continue
             stage = fits.stages[stage_index]
-            extent = Extent(fits.scalar_passes[stage_index], fits.canted_passes[stage_index], fits.curves[stage_index])
             state[MERIT], state[DAMPING] = np.inf, stage.damping
             for i in range(trials.shape[1]):
                 trials[0, i] = solver.points[0, i] = fits.points[fit, i]
             for _ in range(stage.max_steps + 1):
-                evaluate_points(kernels, model, extent, buffers, fits.transforms[stage_index])
+                evaluate_points(kernels, constants, ranges, buffers, fits.transforms[stage_index])
                 trial = trials, buffers.normal, buffers.slacks
                 best = solver.points, solver.normal, solver.slacks
                 workspaces = solver.matrix, solver.indices
@@ -161,13 +181,13 @@ def run_local_fits(kernels: Kernels, model: Model, buffers: Buffers, solver: Sol
                 fits.merits[fit] = state[MERIT]
 
 
-def find_addresses(model: Model, extent: Extent, buffers: Buffers, solver: Solver) -> Kernels:
+def find_addresses(constants: KernelConstants, ranges: KernelRanges, buffers: Buffers, solver: LmWorkspace) -> Kernels:
     """The `kernels` for `run_local_fits`, from a pass through its source that only compiles them."""
     variant = (
-        model.slices is None,
-        model.width_table is None,
-        not len(extent.scalar_passes),
-        not len(extent.canted_passes),
+        constants.slices is None,
+        constants.width_table is None,
+        not len(ranges.scalar_passes),
+        not len(ranges.canted_passes),
     )
     if variant not in _addresses:
         addresses = dict.fromkeys(Kernels._fields, 0)
@@ -177,16 +197,8 @@ def find_addresses(model: Model, extent: Extent, buffers: Buffers, solver: Solve
             return 0
 
         points, stages, transforms = buffers.points, np.zeros(1, STAGE).view(np.recarray), np.zeros((1, 4, 1), "f4")
-        fits = Fits(
-            points,
-            np.zeros(1),
-            np.ones((1, 1), bool),
-            stages,
-            transforms,
-            np.zeros((2, 1)),
-            *(item[None] for item in extent),
-        )
+        fits = FitArrays(points, np.zeros(1), np.ones((1, 1), bool), stages, transforms, np.zeros((2, 1)))
         recorders = Kernels(*(partial(record_address, name) for name in Kernels._fields))
-        run_local_fits.py_func(recorders, model, buffers, solver, fits)  # type: ignore[attr-defined]
+        run_local_fits.py_func(recorders, constants, ranges, buffers, solver, fits)  # type: ignore[attr-defined]
         _addresses[variant] = Kernels(**addresses)
     return _addresses[variant]

@@ -10,7 +10,7 @@ from scipy.sparse import csr_array, vstack
 from refl1d_ml.arrays import FloatArray, IntArray, RecordArray
 from refl1d_ml.forward.backends.kernels.convolution import BAND, WIDTH_ROW_COUNT
 from refl1d_ml.forward.backends.kernels.resolution_weights import fill_weights
-from refl1d_ml.forward.tables import Detector
+from refl1d_ml.forward.tables import DatasetResponse
 from refl1d_ml.numerics.simd import SIMD_WIDTH
 
 # refl1d integrates to the first node at or beyond this many standard deviations.
@@ -32,7 +32,9 @@ class Resolution:
     width_table: FloatArray  # (WIDTH_ROW_COUNT, datum), for `apply_resolution`
 
     @classmethod
-    def from_detector(cls, detector: Detector, broadenings: FloatArray, angles: FloatArray, refinement: int) -> Self:
+    def from_detector(
+        cls, detector: DatasetResponse, broadenings: FloatArray, angles: FloatArray, refinement: int
+    ) -> Self:
         """`broadenings` and `angles` are samples that span the ranges, in degrees."""
         q, shape, variance = detector.q, detector.dataset.probe.resolution, detector.variance
         if detector.broadening == 0 and detector.stretch.max() * np.nanmax(np.abs(angles)) < 1e-3:

@@ -3,7 +3,7 @@
 import math
 
 from refl1d_ml.arrays import FloatArray, IntArray
-from refl1d_ml.numerics.jit import compiled
+from refl1d_ml.numerics.jit import compiled_without_allocation
 
 STENCIL_SIZE = 6  # nodes of the interpolating polynomial
 # A node that is closer than this fraction of the interval to its neighbour in the stencil amplifies rounding errors.
@@ -11,7 +11,7 @@ MIN_STENCIL_SPACING = 0.2
 FRESNEL_Q = 0.005  # 1/Å: R is interpolated after multiplying it by (Q² + FRESNEL_Q²)², which removes its Q⁻⁴ decay
 
 
-@compiled
+@compiled_without_allocation
 def fill_weights(
     nodes: FloatArray,
     q: FloatArray,
@@ -50,7 +50,7 @@ def fill_weights(
             weights[entry] /= total_mass
 
 
-@compiled
+@compiled_without_allocation
 def fill_interpolation(
     nodes: FloatArray, max_steps: FloatArray, selected: IntArray, stencils: IntArray, weights: FloatArray
 ) -> int:

@@ -8,11 +8,19 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from refl1d_ml.arrays import FloatArray
-from refl1d_ml.forward.backends.kernels import parratt_polarized, parratt_scalar, pipeline
+from refl1d_ml.forward.backends.kernels import pipeline
 from refl1d_ml.forward.backends.kernels.grid import Grid
 from refl1d_ml.forward.backends.kernels.packing import PackedModel
-from refl1d_ml.forward.backends.kernels.pipeline import STAGE, Buffers, Extent, Fits, Kernels, Model, Solver
-from refl1d_ml.forward.backends.kernels.truncation import truncate_extent
+from refl1d_ml.forward.backends.kernels.passes import allocate_workspace
+from refl1d_ml.forward.backends.kernels.pipeline import (
+    STAGE,
+    Buffers,
+    FitArrays,
+    KernelConstants,
+    KernelRanges,
+    Kernels,
+    LmWorkspace,
+)
 from refl1d_ml.forward.local_fits import LocalFits
 from refl1d_ml.forward.residual_transform import ResidualTransform
 from refl1d_ml.forward.tables import ModelTables
@@ -31,7 +39,7 @@ class KernelRunner:
         self.grid, self.packed = grid, (packed := PackedModel(tables, grid))
         program, prior, passes = tables.program, tables.prior, packed.passes
         self._program, self._coordinate_count = program, tables.sample_points.shape[1]
-        self.model = Model(
+        self.constants = KernelConstants(
             program.operations,
             program.offsets,
             program.columns,
@@ -46,9 +54,8 @@ class KernelRunner:
             packed.weights,
             packed.width_table,
         )
-        self.extent = Extent(passes.scalar_passes, passes.canted_passes, packed.curves)
+        self.ranges = KernelRanges(passes.scalar_passes, passes.canted_passes, packed.curves)
         self._packed_transforms: WeakKeyDictionary[ResidualTransform, FloatArray] = WeakKeyDictionary()
-        self._extents: WeakKeyDictionary[ResidualTransform, Extent] = WeakKeyDictionary()
         self._thread_storage = threading.local()
         slab_costs = np.cumsum(1 + SLICE_COST * (passes.slabs["slice_stop"] - passes.slabs["slice_start"]))
         scalar_count, canted_count = (
@@ -74,9 +81,9 @@ class KernelRunner:
         buffers = Buffers(points, values, tangents, normal, slacks, outputs[:count], theory[:count], *workspaces)
         try:
             if transform is None:
-                pipeline.compute_theory(KERNELS, self.model, self.extent, buffers)
+                pipeline.compute_theory(KERNELS, self.constants, self.ranges, buffers)
             else:
-                pipeline.compute_terms(KERNELS, self.model, self.extent, buffers, self._pack_transform(transform))
+                pipeline.compute_terms(KERNELS, self.constants, self.ranges, buffers, self._pack_transform(transform))
         except KeyboardInterrupt:
             outputs[:] = 0  # an interrupted fit evaluates again, and the kernels add to this buffer
             raise
@@ -93,35 +100,27 @@ class KernelRunner:
     def run_local_fits(self, fits: LocalFits, thread_count: int) -> None:
         stages = np.array([(stage.max_steps, stage.tolerance, stage.damping) for stage in fits.stages], STAGE)
         transforms = copy_aligned(np.array([self._pack_transform(stage.transform) for stage in fits.stages]))
-        extents = [self._get_truncated_extent(stage.transform) for stage in fits.stages]
-        if len(self.extent.canted_passes):
-            extents = [self._omit_fixed_shift(extent, fits.bounds) for extent in extents]
-        constants = (
-            stages,
-            transforms,
-            fits.bounds,
-            *(np.array(list(items), items[0].dtype) for items in zip(*extents, strict=True)),
-        )
+        ranges = self._omit_fixed_shift(fits.bounds)
         indices, addresses = np.flatnonzero(fits.stage_mask.any(axis=1)), self._kernel_addresses
         points, costs, mask = fits.points[indices], fits.costs[indices], fits.stage_mask[indices]
 
         def minimize_chunk(chunk: slice) -> None:
             if not fits.should_stop():
-                chunk_fits = Fits(points[chunk], costs[chunk], mask[chunk], *constants)
-                pipeline.run_local_fits(addresses, self.model, *self._get_solver(), chunk_fits)
+                chunk_fits = FitArrays(points[chunk], costs[chunk], mask[chunk], stages, transforms, fits.bounds)
+                pipeline.run_local_fits(addresses, self.constants, ranges, *self._get_solver(), chunk_fits)
 
         max_size = max(1, round(MAX_CHUNK_OPERATIONS / self.operation_count))
         map_shrinking_chunks(minimize_chunk, len(points), max_size, thread_count)
         fits.points[indices], fits.costs[indices] = points, costs
 
-    def _omit_fixed_shift(self, extent: Extent, bounds: FloatArray) -> Extent:
+    def _omit_fixed_shift(self, bounds: FloatArray) -> KernelRanges:
         """Without the derivative by a Q shift that is held at zero, the polarized kernel skips constant slabs."""
-        passes = extent.canted_passes.copy()
+        passes = self.ranges.canted_passes.copy()
         for item in passes:
-            operation = self.model.operations[item["shift"]]
+            operation = self.constants.operations[item["shift"]]
             if operation["code"] == INPUT and not (operation["offset"] or bounds[:, operation["a"]].any()):
                 item["shift"] = 0
-        return extent._replace(canted_passes=passes)
+        return self.ranges._replace(canted_passes=passes)
 
     def _pack_transform(self, transform: ResidualTransform) -> FloatArray:
         """(4, padded datum), zero in the padding."""
@@ -132,48 +131,39 @@ class KernelRunner:
             self._packed_transforms[transform] = table
         return table
 
-    def _get_truncated_extent(self, transform: ResidualTransform) -> Extent:
-        if transform not in self._extents:
-            self._extents[transform] = truncate_extent(self.extent, self.model.bands, self._pack_transform(transform))
-        return self._extents[transform]
-
     def _allocate_slacks(self, count: int, row_count: int) -> FloatArray:
-        return np.zeros((count, len(self.model.slack_slots), row_count))
+        return np.zeros((count, len(self.constants.slack_slots), row_count))
 
     def _allocate_work_arrays(self, count: int, row_count: int) -> list[FloatArray]:
         """The float32 fields of `Buffers`, from `outputs` on."""
-        model, extent = self.model, self.extent
-        diagonal_count = int(max(model.bands["count"].max(), extent.curves["term_count"].max()))
-        scalar_count, canted_count = (
-            len(model.slabs) if len(passes) else 0 for passes in (extent.scalar_passes, extent.canted_passes)
-        )
-        shapes = (
-            (count, row_count, self.packed.passes.output_length),
-            (count, row_count, self.packed.padded_length),
-            (scalar_count, parratt_scalar.WORKSPACE_ROW_COUNT, 2 * SIMD_WIDTH),
-            (canted_count, parratt_polarized.WORKSPACE_ROW_COUNT, 2 * SIMD_WIDTH),
-            (1 if model.width_table is None else 3, diagonal_count, SIMD_WIDTH),
-        )
-        return list(map(allocate_aligned, shapes))
+        constants, ranges = self.constants, self.ranges
+        diagonal_count = int(max(constants.bands["count"].max(), ranges.curves["term_count"].max()))
+        return [
+            allocate_aligned((count, row_count, self.packed.passes.output_length)),
+            allocate_aligned((count, row_count, self.packed.padded_length)),
+            allocate_workspace(len(constants.slabs) if len(ranges.scalar_passes) else 0, is_canted=False),
+            allocate_workspace(len(constants.slabs) if len(ranges.canted_passes) else 0, is_canted=True),
+            allocate_aligned((1 if constants.width_table is None else 3, diagonal_count, SIMD_WIDTH)),
+        ]
 
-    def _get_solver(self) -> tuple[Buffers, Solver]:
+    def _get_solver(self) -> tuple[Buffers, LmWorkspace]:
         """This thread's, for one fit."""
         storage: dict[str, Any] = vars(self._thread_storage)
         if "solver" not in storage:
-            size, model = self._coordinate_count, self.model
+            size, constants = self._coordinate_count, self.constants
             trial, best = (
                 (np.zeros((1, size)), np.zeros((1, size + 1, size + 1)), self._allocate_slacks(1, size + 1))
                 for _ in range(2)
             )
-            tape = np.zeros((1, len(model.operations))), np.zeros((1, len(model.columns)))
-            matrix_shape, index_shape = get_workspace_shapes(size, len(model.slack_slots))
+            tape = np.zeros((1, len(constants.operations))), np.zeros((1, len(constants.columns)))
+            matrix_shape, index_shape = get_workspace_shapes(size, len(constants.slack_slots))
             workspaces = np.zeros(matrix_shape), np.zeros(index_shape, np.int64)
             storage["solver"] = (
                 Buffers(trial[0], *tape, *trial[1:], *self._allocate_work_arrays(1, size + 1)),
-                Solver(np.zeros(1, np.int64), *best, np.zeros((1, STATE_SIZE)), *workspaces),
+                LmWorkspace(np.zeros(1, np.int64), *best, np.zeros((1, STATE_SIZE)), *workspaces),
             )
         return storage["solver"]
 
     @cached_property
     def _kernel_addresses(self) -> Kernels:
-        return pipeline.find_addresses(self.model, self.extent, *self._get_solver())
+        return pipeline.find_addresses(self.constants, self.ranges, *self._get_solver())
