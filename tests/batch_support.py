@@ -3,11 +3,14 @@
 import csv
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+
+import pytest
 
 from refl1d_ml.batch.job import run_job_safely
 
@@ -66,6 +69,21 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+@contextmanager
+def open_chromium_page():
+    """Also fails on an error in the page's scripts."""
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs Chromium on the PATH")
+    flags = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
+    with playwright.sync_playwright() as driver:
+        page, errors = driver.chromium.launch(executable_path=chromium, args=flags).new_page(), []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.set_default_timeout(120_000)
+        yield page
+        assert not errors
 
 
 @contextmanager

@@ -253,12 +253,13 @@ def test_stack_has_a_row_for_each_frame_and_depends_on_its_data_file(master, out
         '"T (K)"  load\n10.5  0\n11 0\n12 0\n',
     ],
 )
-def test_table_is_joined_by_name_or_order_without_recomputing(paths, output, tmp_path, text):
+def test_table_is_joined_by_name_or_order_without_recomputing(paths, output, tmp_path, text, caplog):
     run_batch(SquareJob(), paths[:3], output)
     run_ids = read_column(output, "run_id")
     (tmp_path / "table.csv").write_text(text, newline="")
     run_batch(SquareJob(), paths[:3], output, BatchOptions(table=tmp_path / "table.csv"))
     assert read_column(output, "T (K)") == ["10.5", "11.0", "12.0"] and read_column(output, "run_id") == run_ids
+    assert ("by row order" in caplog.text) == ("run_" not in text)
     run_batch(SquareJob(), paths[:3], output, BatchOptions(table=tmp_path / "table.csv", exclude=["run_1.txt"]))
     assert read_column(output, "T (K)") == ["10.5", "12.0"]
 
@@ -266,8 +267,45 @@ def test_table_is_joined_by_name_or_order_without_recomputing(paths, output, tmp
 @pytest.mark.parametrize("text", ["frame,load\n2,30\n0,10\n1,20", "load\n10\n20\n30", "file,load\n" + "a.h5,{}0\n" * 3])
 def test_table_is_joined_to_frames(tmp_path, text):
     (tmp_path / "table.csv").write_text(text.format(1, 2, 3))
-    rows = read_metadata_table(tmp_path / "table.csv").join([Task(Path("a.h5"), part=i) for i in range(3)], "frame")
+    rows, _ = read_metadata_table(tmp_path / "table.csv").join([Task(Path("a.h5"), part=i) for i in range(3)], "frame")
     assert rows == [{"load": 10}, {"load": 20}, {"load": 30}]
+
+
+@pytest.mark.parametrize(
+    ("names", "text", "expected", "join"),
+    [
+        ("1001 1002 1003", "run,T\n1003,3\n1001,1\n1002,2", [1, 2, 3], "'run'"),
+        ("01001 01002 01003", "T,id\n3,1003.0\n1,1001\n2,0001002", [1, 2, 3], "'id'"),
+        ("001 002 003", "file,T\n3,30\n1,10\n2,20", [10, 20, 30], "'file'"),
+        ("r001 r002 r010", "sample,T\nr10,3\nr1,1\nr2.dat,2", [1, 2, 3], "'sample'"),
+        ("D17_01001 D17_01002", "file,T\n1002,2\n1001,1", [1, 2], "'file'"),
+        ("R1001_q R1002_q", "raw,T\nPLP1002.nxs,2\nPLP1001.nxs,1", [1, 2], "'raw'"),
+        ("1001 1002 1003", "id,T\n1000,0\n1001,1\n1002,2", [1, 2, None], "'id'"),
+        ("r_1 r_2", "Run number,T\n0,5\n1,2\n2,1", [2, 1], "'Run number'"),
+        ("500_0 500_1", "run,T\n501,7\n500,6", [6, 6], "'run'"),
+        ("500_0 500_1 501_0", "run,T\n501,7\n500,6", [6, 6, 7], "'run'"),
+        ("500_0 500_1 501_0", "run,T\n500,5\n500,6\n501,7", [5, 6, 7], "'run'"),
+        ("500_0 500_1 501_0", "run,slice,T\n500,1,6\n501,0,7\n500,0,5", [5, 6, 7], "'run' and 'slice'"),
+        ("r_0 r_1 r_2", "time,T\n1,5\n2,6\n3,7", [5, 6, 7], "row order"),
+        ("r_0 r_1 r_2", "run time,T\n0,5\n2,6\n4,7", [5, 6, 7], "row order"),
+        ("a_300 b_300", "T\n300\n310", [300, 310], "row order"),
+    ],
+)
+def test_table_is_joined_by_numbers_in_the_file_names(tmp_path, names, text, expected, join):
+    (tmp_path / "table.csv").write_text(text)
+    tasks = [Task(Path(f"{name}.dat")) for name in names.split()]
+    rows, description = read_metadata_table(tmp_path / "table.csv").join(tasks)
+    assert [row.get("T") for row in rows] == expected
+    assert join in description
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", " "])
+@pytest.mark.parametrize(
+    "title", ["Furnace log", "Sample A, heating", "Anna's log,,\n,,", "Log\n2024-05-01\n", "Date,2024\n# note", "# a b"]
+)
+def test_title_above_the_table_is_skipped(tmp_path, title, separator):
+    (tmp_path / "table.csv").write_text(f"{title}\n" + "run,T\n1,10.5\n2,11\n".replace(",", separator))
+    assert read_metadata_table(tmp_path / "table.csv").rows == [{"run": 1, "T": 10.5}, {"run": 2, "T": 11}]
 
 
 @pytest.mark.parametrize("text", ["-1310.25", "−1310,25", "-1,310.25", "-1.310,25", "-1\xa0310,25", "-1.31025e3"])
@@ -284,6 +322,8 @@ def test_table_number_formats(tmp_path, text):
         ("", "column names"),
         ('file,T\nrun_0,900\nrun_1,"1,200"', "comma may group"),
         ("file,T\na.dat,1\nb.dat,2\nc.dat,3", "names none of the input files"),
+        ("file,T\nb_0.txt,1\nb_1.txt,2\nb_2.txt,3", "names none of the input files"),
+        ("run,T\n1,1\n1,2\n2,3", "2 rows for .*run_1"),
         ("file,T\nrun_0.txt,1\nrun_0.txt,2", "2 rows for .*run_0"),
         ("t,T\n1,2\n3,4,5\n6,7", "3 cells"),
     ],

@@ -2,7 +2,6 @@
 
 import json
 import runpy
-import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import pytest
 from batch_support import (
     COMMANDS,
     kill_on_exit,
+    open_chromium_page,
     read_column,
     read_journal,
     read_rows,
@@ -64,7 +64,6 @@ if os.path.exists(sys.argv[1] + "-scale"):
     probe.R *= np.loadtxt(sys.argv[1] + "-scale")
 problem = FitProblem(Experiment(sample=sample, probe=probe))
 """
-QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
 
 
 def write_curve(path, thickness, has_errors=True, header=""):
@@ -224,6 +223,18 @@ def test_faulty_script_leaves_results_unchanged(files, fitted_names, capsys, old
     assert {path: path.read_bytes() for path in OUTPUT.iterdir()} == contents
 
 
+@pytest.mark.filterwarnings("ignore:Need more data points")
+def test_truncated_and_empty_files_fail_with_their_cause(files, fitted_names):
+    SCRIPT.write_text(MODEL.replace("refl1d_ml.load(", "load4("))
+    lines = Path(files[0]).read_text().splitlines(keepends=True)
+    for name, line_count in zip(files, [0, 2, 4], strict=False):
+        Path(name).write_text("".join(lines[:line_count]))
+    table = refl1d_ml.fit_series(SCRIPT, files[:4])
+    assert table["status"] == ["failed", "failed", "failed", "settled"]
+    assert table["message"][:2] == ["The file is empty, or has only comments."] * 2
+    assert "only 2 points for 2 free parameters" in table["message"][2]
+
+
 def test_predefined_material_has_the_same_range_for_every_file(files, monkeypatch):
     monkeypatch.setattr("refl1d.names.gold", SLD("gold", rho=4))
     model = MODEL.replace('SLD("film", rho=float(np.loadtxt("../density.txt")))', "gold").replace('"film"', "1")
@@ -302,6 +313,8 @@ def test_header_value(tmp_path, name, text, expected):
     [
         (["2024-05-01T10:00:30", None, "2024-05-01T10:00:00"], "s", [30, np.nan, 0]),
         (["2024-10-27T02:30:00+02:00", "2024-10-27T02:00:00+01:00"], "min", [0, 30]),
+        ([1714557600.5, None, 1714558200.5], "min", [0, np.nan, 10]),
+        ([1714557600000, 1714557602500], "s", [0, 2.5]),
         (["23:00:00", "23:30:00", "05:00:00"], "h", [0, 0.5, 6]),
     ],
 )
@@ -319,26 +332,20 @@ def test_plot_accepts_gaps_and_any_name(tmp_path):
 
 @pytest.mark.slow
 def test_report_follows_a_watched_directory_in_a_browser(files):
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs Chromium on the PATH")
     Path("live").mkdir()
     markup_name = "run_1<img src=x onerror=document.title='x'>.dat"
     for name, new_name in zip(files, ["run_0.dat", markup_name], strict=False):
         Path(name).rename(Path("live", new_name))
     Path("live/run_0b.dat").write_text("</script> is no data\n" * 500)
     command = start_command(["live"], "--watch", "--workers=1", "--axis=temperature", "--share=intensity")
-    with kill_on_exit(command), playwright.sync_playwright() as driver:
-        page, errors = driver.chromium.launch(executable_path=chromium, args=QUIET_BROWSER).new_page(), []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.set_default_timeout(120_000)
+    with kill_on_exit(command), open_chromium_page() as page:
         wait_until((OUTPUT / "series.html").exists)
         page.goto((OUTPUT / "series.html").absolute().as_uri())
         page.get_by_text("2 settled, 1 failed").wait_for()
         assert page.inner_text("#file") == markup_name and page.input_value("#axis") == "temperature"
 
         # The first run has the highest temperature, at the right edge.
-        canvas = page.locator("#map")
+        canvas = page.locator("#maps canvas")
         canvas.click(position={"x": canvas.bounding_box()["width"] - 80, "y": 50})
         assert page.inner_text("#file") == "run_0.dat" and "temperature = 300" in page.inner_text("#status")
         assert f"{read_numbers('film thickness')[0]:.6g}" in page.inner_text("#values")
@@ -353,10 +360,10 @@ def test_report_follows_a_watched_directory_in_a_browser(files):
         Path(files[2]).rename("live/run_2.dat")
         page.get_by_text("3 settled, 1 failed").wait_for()
         assert page.inner_text("#file") == "run_0.dat"
-        command.send_signal(signal.SIGINT)
+        command.terminate()
         page.get_by_text("Shared by 3 curves").wait_for()
         assert "Traceback" not in wait_for_exit(command)[1]
-        assert not errors and page.title() == "model.py" and "Watching" not in page.inner_text("#summary")
+        assert page.title() == "model.py" and "Watching" not in page.inner_text("#summary")
 
 
 @pytest.mark.slow

@@ -213,6 +213,27 @@ def test_worker_processes_give_the_result_of_one_process(monkeypatch):
     assert not multiprocessing.active_children()
 
 
+def test_stored_fits_of_another_version_are_repeated(project, monkeypatch):
+    """The other version computes a wider resolution from the same script and files."""
+    write_series([25] * 3)
+    expected = refl1d_ml.fit_series("model.py", "data", shared=SHARED, net="none").shared
+    with monkeypatch.context() as patch:
+        patch.setattr("refl1d.names.QProbe", lambda q, dq, **data: QProbe(q, 10 * dq, **data))
+        refl1d_ml.fit_series("model.py", "data", "out", net="none")
+    stale_rows = read_rows("out")
+    shared = refl1d_ml.fit_series("model.py", "data", "out", shared=SHARED, net="none").shared
+    assert shared.delta_chisq == pytest.approx(expected.delta_chisq, abs=0.05) and shared.delta_chisq > 1
+    assert read_rows("out", "results.previous.csv") == stale_rows
+
+
+def test_q_shift_is_that_of_the_corefined_offset():
+    write_series([25] * 3)
+    script = Path("model.py").read_text().replace("probe=QProbe(", "probe=with_q_offset(QProbe(")
+    Path("model.py").write_text("from refl1d_ml import with_q_offset" + script.replace("dR=dr)", "dR=dr, name='a'))"))
+    table = refl1d_ml.fit_series("model.py", "data", shared="q_offset a", net="none")
+    np.testing.assert_allclose(table["q_shift"], table.shared.x[0], rtol=1e-6)
+
+
 def test_every_parameter_can_be_shared():
     write_series([25])
     Path("data/run_1.dat").write_bytes(Path("data/run_0.dat").read_bytes())

@@ -74,7 +74,7 @@ class Job(ABC):
     def compute_fingerprint(self) -> str:
         """A digest of every setting that affects results. A result with another fingerprint is recomputed."""
 
-    def is_reusable(self, result: JobResult) -> bool:
+    def is_reusable(self, task: Task, result: JobResult) -> bool:
         """Whether a stored result with an unchanged fingerprint and input is valid, for settings that it records."""
         return True
 

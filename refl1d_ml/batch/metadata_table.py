@@ -9,6 +9,7 @@ import shlex
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
@@ -19,7 +20,12 @@ from refl1d_ml.storage import read_file
 logger = logging.getLogger(__name__)
 
 MAX_TABLE_BYTES = 64 << 20
+_MAX_TITLE_LINES = 100
+_SAMPLE_LINE_COUNT = 10
 _FILE_COLUMN = re.compile(r"(data[ _]?)?(file[ _]?(name)?|name|path|input)", re.IGNORECASE)
+_RUN_COLUMN = re.compile(r"run(?![a-z]|.?time)|run.?(n|id)|scan(?![a-z]|.?(time|rate))|numor|file", re.IGNORECASE)
+_NUMBER = re.compile(r"\d+(?:\.\d+)?")
+_TEXT_VALUE = re.compile(r"\d+[-:/.]\d.*|\S+\.[a-z]\w{1,4}|#?n/?a|none|-+", re.IGNORECASE)  # A time, a file or a gap
 _GROUPED_NUMBER = re.compile(r"([-+]?\d{1,3}(?:([,. '])\d{3})+)(?!\2)[.,](\d+)")  # 1,310.25 or 1.310,25
 _SPACE_GROUPED_INTEGER = re.compile(r"[-+]?\d{1,3}(?:[ ']\d{3})+")
 _AMBIGUOUS_NUMBER = re.compile(r"[-+−]?[1-9]\d{0,2}[,.]\d{3}")
@@ -31,57 +37,92 @@ class MetadataTable:
     columns: list[str]
     rows: list[dict[str, Cell]]
 
-    def join(self, tasks: Sequence[Task], part_column: str = "part") -> list[dict[str, Cell]]:
-        """The table's values for each task: by file name if a column has the names, otherwise by order.
+    def join(self, tasks: Sequence[Task], part_column: str = "part") -> tuple[list[dict[str, Cell]], str]:
+        """The table's values for each task, and a sentence that says how they were matched.
 
-        A task that the table does not name gets no values. Raises `InputError` if the join is ambiguous.
+        The join is by file name if a column has the names, else by numbers in the names, else by order. A task that
+        the table does not name gets no values. Raises `InputError` if the join is ambiguous.
         """
-        names = {name for task in tasks for name in (task.path.name, task.path.stem)}
-        file_column = self._find_file_column(names)
+        paths = list(dict.fromkeys(task.path for task in tasks))
+        file_column = self._find_file_column(paths)
+        number_columns = {} if file_column else self._find_number_columns(paths)
+        key_columns = [file_column] if file_column else list(number_columns)
+        if not key_columns and (labelled := [name for name in self.columns if name.casefold().startswith("file")]):
+            raise InputError(f"the column {labelled[0]!r} of {self.path} names none of the input files")
         part_column = next((column for column in self.columns if column.casefold() == part_column), part_column)
         has_parts = part_column in self.columns and any(task.part is not None for task in tasks)
-        if file_column is None and not has_parts:
+        if not key_columns and not has_parts:
             if len(self.rows) != len(tasks):
                 raise InputError(
                     f"{self.path} has {len(self.rows)} rows for {len(tasks)} results. "
                     "Give one row for each result, or add a column `file` with the file names"
                 )
-            return self.rows
-        rows_by_key: dict[tuple[str, Cell], list[dict[str, Cell]]] = {}
-        for row in self.rows:
-            name = _get_path(row[file_column]).name if file_column else ""
+            return self.rows, f"{self.path.name} is joined by row order, since no column matches the file names."
+        rows_by_key: dict[tuple[object, Cell], list[dict[str, Cell]]] = {}
+        row_numbers = [tuple(_get_number(row, column) for column in number_columns) for row in self.rows]
+        task_numbers = [tuple(field.get(task.path) for field in number_columns.values()) for task in tasks]
+        for row, numbers in zip(self.rows, row_numbers, strict=True):
+            name = _strip_zeros(_get_path(row[file_column]).name) if file_column else numbers
             rows_by_key.setdefault((name, row[part_column] if has_parts else None), []).append(row)
         part_counts = Counter((task.path, task.selector) for task in tasks)
-        if file_column is None and len(part_counts) > 1:
+        if not key_columns and len(part_counts) > 1:
             raise InputError(f"{self.path} needs a column `file`: {part_column} is ambiguous among several inputs")
         indices = {row[part_column] for row in self.rows} if has_parts else set()
         if 0 not in indices and 1 in indices and any(count in indices for count in part_counts.values()):
             raise InputError(f"the column {part_column!r} of {self.path} counts from 1. Give the first one the index 0")
         joined_rows = []
-        for task in tasks:
-            keys = [(name, task.part if has_parts else None) for name in (task.path.name, task.path.stem, "")]
+        is_in_order = bool(number_columns) and task_numbers == row_numbers and not has_parts
+        for index, (task, numbers) in enumerate(zip(tasks, task_numbers, strict=True)):
+            names = _list_names(task.path) if file_column else [numbers] * (None not in numbers)
+            keys = [(name, task.part if has_parts else None) for name in names]
             rows = next((rows_by_key[key] for key in keys if key in rows_by_key), [])
             if len(rows) > 1 and file_column:  # Files in different directories may have the same name.
                 rows = [row for row in rows if _has_suffix(task.path, _get_path(row[file_column]))] or rows
             if task.part is not None and not has_parts and len(rows) == part_counts[task.path, task.selector]:
                 rows = [rows[task.part]]
+            if is_in_order:  # Several files may have one number.
+                rows = [self.rows[index]]
             if len(rows) > 1:
                 raise InputError(f"{self.path} has {len(rows)} rows for {task.source}; expected one")
             joined_rows.append(
                 {key: value for row in rows for key, value in row.items() if key not in (file_column, part_column)}
             )
-        return joined_rows
+        used = " and ".join(map(repr, [*key_columns, *[part_column] * has_parts]))
+        return joined_rows, f"{self.path.name} is joined to the files by {used}."
 
-    def _find_file_column(self, names: set[str]) -> str | None:
+    def _find_file_column(self, paths: Sequence[Path]) -> str | None:
+        """The column that has most of the file names."""
+        names = {name for path in paths for name in _list_names(path)}
+
+        def count_names(column: str) -> int:
+            cells = (row[column] for row in self.rows if isinstance(row[column], str))
+            return len(names.intersection(_strip_zeros(_get_path(cell).name) for cell in cells))
+
+        return column if count_names(column := max(self.columns, key=count_names)) else None
+
+    def _find_number_columns(self, paths: Sequence[Path]) -> dict[str, dict[Path, float]]:
+        """The columns that match a number in the file names, such as the run's, each with that number by file."""
+        fields: dict[int, dict[Path, float]] = {}  # By the number's index in the name, from either end.
+        for path in paths:
+            numbers = _NUMBER.findall(path.stem)
+            for index in range(-len(numbers), len(numbers)):
+                fields.setdefault(index, {})[path] = float(numbers[index])
+        matches = []
         for column in self.columns:
-            is_labelled = _FILE_COLUMN.fullmatch(column)
-            cells = [row[column] for row in self.rows if is_labelled or isinstance(row[column], str)]
-            if any(_get_path(cell).name in names for cell in cells):
-                return column
-        for column in self.columns:
-            if column.casefold().startswith("file"):
-                raise InputError(f"the column {column!r} of {self.path} names none of the input files")
-        return None
+            values, is_labelled = {_get_number(row, column) for row in self.rows}, bool(_RUN_COLUMN.match(column))
+            for field in fields.values():
+                common = (expected := set(field.values())) & values
+                # A column of times or loads may contain some small numbers by chance.
+                is_specific = expected == values or sum(number >= 100 for number in common) > len(expected) / 2
+                # So may a number that all the names have, such as a year or a temperature.
+                is_key = (is_labelled or is_specific) if len(expected) > 1 else (is_labelled and is_specific)
+                if common and is_key:
+                    matches.append((is_labelled, len(common), column, field))
+        columns: dict[str, dict[Path, float]] = {}
+        for *_, column, field in sorted(matches, key=lambda match: match[:2], reverse=True):
+            if field not in columns.values():
+                columns.setdefault(column, field)
+        return columns
 
 
 def read_metadata_table(path: str | Path) -> MetadataTable:
@@ -141,13 +182,25 @@ def _check_numbers(
 
 
 def _split_cells(text: str) -> list[list[str]]:
-    """The header, then the data rows. The header may be the last of the leading comment lines."""
-    lines = [line for line in io.StringIO(text, newline=None) if line.strip() and not line.startswith("sep=")]
-    comment_count = next((index for index, line in enumerate(lines) if not line.startswith("#")), len(lines))
-    data_lines = [line for line in lines if not line.startswith("#")]
-    if comment_count and data_lines and any(isinstance(_parse_cell(c), float) for c in _split_lines(data_lines[:1])[0]):
-        data_lines.insert(0, lines[comment_count - 1].lstrip("# "))
-    return [cells for cells in _split_lines(data_lines) if any(cells)]
+    """The header, then the data rows. The header may follow a title, and may be the last of some comment lines."""
+    lines = [line for line in io.StringIO(text, newline=None) if line.strip(" \t\n,;") and not line.startswith("sep=")]
+
+    def split_from(start: int, end: int | None = None) -> list[list[str]]:
+        return _split_lines([lines[start].lstrip("# "), *(line for line in lines[start + 1 : end] if line[0] != "#")])
+
+    for start in range(min(len(lines) - 1, _MAX_TITLE_LINES)):
+        with suppress(csv.Error, ValueError):
+            header, *rows = split_from(start, start + _SAMPLE_LINE_COUNT)
+            name_count = len(list(filter(None, header)))
+            is_aligned = all(len(row) >= name_count and not any(row[len(header) :]) for row in rows)
+            is_last_comment = lines[start][0] != "#" or lines[start + 1][0] != "#"
+            if is_aligned and is_last_comment and not _has_value(header) and all(map(_has_value, rows)):
+                return split_from(start)
+    return _split_lines([line for line in lines if line[0] != "#"])
+
+
+def _has_value(cells: Sequence[str]) -> bool:
+    return any(isinstance(_parse_cell(cell), float) or _TEXT_VALUE.fullmatch(cell) for cell in cells)
 
 
 def _split_lines(lines: list[str]) -> list[list[str]]:
@@ -174,6 +227,22 @@ def _parse_cell(cell: str) -> Cell:
     except ValueError:
         return cell or None
     return number if math.isfinite(number) else None
+
+
+def _get_number(row: dict[str, Cell], column: str) -> Cell:
+    """Also the only number in a text such as "run 12", except among file names, which must agree in full."""
+    if not isinstance(cell := row[column], str):
+        return cell
+    numbers = _NUMBER.findall(cell if _NUMBER.fullmatch(cell) else _get_path(cell).stem)
+    return float(numbers[0]) if len(numbers) == 1 and (numbers == [cell] or not _FILE_COLUMN.match(column)) else None
+
+
+def _strip_zeros(name: str) -> str:
+    return re.sub(r"(?<![\d.,])0+(?=\d)", "", name)
+
+
+def _list_names(path: Path) -> list[object]:
+    return [_strip_zeros(path.name), _strip_zeros(path.stem)]
 
 
 def _get_path(cell: Cell) -> PureWindowsPath:

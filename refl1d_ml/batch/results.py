@@ -35,6 +35,7 @@ class Results:
     journal: Journal
     entries: list[Entry] = field(default_factory=list)  # In series order.
     is_live: bool = False  # Whether the batch is still watching its inputs.
+    join_description: str = ""  # How the rows of the user's table were matched to the inputs.
     # The state of the table on disk: its columns, each row's journal offset, and its size in bytes.
     _written: tuple[list[str], list[int | None], int] | None = None
 

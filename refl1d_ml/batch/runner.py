@@ -2,11 +2,14 @@
 
 import logging
 import math
+import os
 import pickle
+import signal
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -49,7 +52,7 @@ def run_batch(
 
     An input is a file, a directory or a glob pattern, with an optional `::selector`. `on_update` writes further
     outputs, such as plots, while the directory is locked: at the end, and after changes while `results.is_live`.
-    With `options.watch`, the function returns on Ctrl-C or once `should_stop()` is true.
+    With `options.watch`, the function returns on Ctrl-C, on SIGTERM or SIGHUP, or once `should_stop()` is true.
     """
     options, inputs = options or BatchOptions(), list(inputs)
     if not inputs:
@@ -59,7 +62,7 @@ def run_batch(
         try:
             with closing(_Dispatcher(job, state, options)) as dispatcher:
                 if options.watch:
-                    with suppress(KeyboardInterrupt):
+                    with suppress(KeyboardInterrupt), _interrupt_on_termination():
                         _WatchLoop(inputs, state, dispatcher, options, on_update).run(should_stop)
                 else:
                     _run_once(inputs, state, dispatcher, options)
@@ -86,6 +89,23 @@ def _lock_directory(directory: Path, options: BatchOptions) -> Iterator[None]:
     except Timeout:
         raise InputError(f"another run is writing to {directory}. Wait for it, or choose another {name}") from None
     with lock:
+        yield
+
+
+@contextmanager
+def _interrupt_on_termination() -> Iterator[None]:
+    """Treats the signals from a service manager or a closed terminal as Ctrl-C, unless the program handles them."""
+    process_id = os.getpid()
+
+    def handle_signal(number: int, frame: object) -> None:
+        if os.getpid() != process_id:  # A forked worker inherits the handler.
+            os._exit(128 + number)
+        raise KeyboardInterrupt
+
+    with ExitStack() as stack:
+        for number in signal.Signals if threading.current_thread() is threading.main_thread() else ():
+            if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) is signal.SIG_DFL:
+                stack.callback(signal.signal, number, signal.signal(number, handle_signal))
         yield
 
 

@@ -126,11 +126,15 @@ class BatchState:
         all_entries = [entry for task in self._inputs for entry in self._entries.get(task) or [Entry(task, "")]]
         if len(all_entries) == len(table.rows):
             entries = all_entries
-        rows = table.join([entry.task for entry in entries], self._job.part_column)
+        rows, description = table.join([entry.task for entry in entries], self._job.part_column)
+        if description != self.results.join_description:
+            logger.warning("%s", description)
+            self.results.join_description = description
         for entry, row in zip(entries, rows, strict=True):
             self._set_table_metadata(entry, row)
 
     def clear_table_metadata(self) -> None:
+        self.results.join_description = ""
         for entry in self.results.entries:
             self._set_table_metadata(entry, None)
 
@@ -251,7 +255,7 @@ class BatchState:
             and record["fingerprint"] == self._header["fingerprint"]
             and all(map(is_unchanged, record["read"]))
             and all((self._directory / name).exists() for name in record["wrote"])
-            and self._job.is_reusable(result)
+            and self._job.is_reusable(entry.task, result)
         )
         if not is_valid:
             if not self.is_open:

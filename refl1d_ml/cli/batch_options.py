@@ -34,7 +34,7 @@ def add_batch_options(parser: argparse.ArgumentParser, *, out_required: bool = T
         "--table",
         type=Path,
         metavar="FILE",
-        help="a CSV table of time, temperature or other quantities, joined to the results by file name or by order",
+        help="a CSV table of time, temperature or other quantities, joined by file name, run number or order",
     )
 
 

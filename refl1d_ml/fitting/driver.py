@@ -26,7 +26,7 @@ from refl1d_ml.forward.partitioned_evaluator import (
     build_partitioned_evaluator,
 )
 from refl1d_ml.forward.profiles.tethered import warm_start_refl1d_solver
-from refl1d_ml.forward.validation import check_problem
+from refl1d_ml.forward.validation import check_degrees_of_freedom, check_problem
 from refl1d_ml.learning.dependencies import check_training_dependencies
 from refl1d_ml.numerics.compilation_message import report_compilation
 from refl1d_ml.numerics.parallel import limit_blas_threads
@@ -91,6 +91,7 @@ def fit(
         evaluator = partitioned or build_evaluator(problem, threads)
         if partitioned and (samples or evidence):
             check_problem(problem)  # These form the Jacobian of the whole problem.
+        check_degrees_of_freedom(problem)
         settings.check_against(evaluator)
         with preserve_parameter_values(problem):
             result = _FitDriver(evaluator, settings, callbacks).run(starts, max_local_fits)

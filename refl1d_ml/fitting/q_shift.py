@@ -34,7 +34,7 @@ class QShiftEstimate:
 def estimate_q_shift(search: MultistartSearch, estimate: Estimate, seeder: Seeder | None) -> QShiftEstimate:
     """The mean shift of the model's own offsets, if it fits any. Otherwise the shift that the data call for, or 0."""
     evaluator, best = estimate.evaluator, estimate.minimum
-    offset = _get_fitted_offset(evaluator, best.point)
+    offset = get_fitted_offset(evaluator, best.point)
     if evaluator.fallback_reason or search.should_stop():
         return QShiftEstimate(offset or 0.0)
     if offset is not None:
@@ -60,7 +60,7 @@ def estimate_q_shift(search: MultistartSearch, estimate: Estimate, seeder: Seede
     return QShiftEstimate(shift, _scan_shifts(evaluator, best, point), tuple(diagnostics))
 
 
-def _get_fitted_offset(evaluator: Evaluator, point: FloatArray) -> float | None:
+def get_fitted_offset(evaluator: Evaluator, point: FloatArray) -> float | None:
     datasets = [dataset for dataset in evaluator.datasets if _has_free_offset(dataset.probe)]
     if not datasets:
         return None

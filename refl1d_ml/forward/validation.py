@@ -48,6 +48,16 @@ def check_problem(problem: Any, needs_data: bool = True, needs_jacobian: bool = 
             raise InputError(f"The parameter {parameter.name!r} starts at {parameter.value}. Give it a finite value.")
 
 
+def check_degrees_of_freedom(problem: Any) -> None:
+    """Separate from `check_problem`, since one curve of a larger problem may have fewer points than parameters."""
+    parameter_count = len(problem.getp())
+    if isinstance(problem, FitProblem) and (data_count := problem.model_points()) <= parameter_count:
+        raise InputError(
+            f"The data have only {data_count} points for {parameter_count} free parameters, so they determine no fit. "
+            "Check that the data file is complete, or fix some parameters."
+        )
+
+
 def _count_slabs(layer: Any) -> float:
     if isinstance(layer, Repeat):
         max_count = layer.repeat.value if layer.repeat.fixed else layer.repeat.prior.limits[1]

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from refl1d_ml.arrays import FloatArray
-from refl1d_ml.plots.series_axis import convert_axis
+from refl1d_ml.plots.series_axis import convert_axis, find_branches, find_undetermined
 from refl1d_ml.storage import write_atomically
 
 MAX_PANELS = 60
@@ -45,6 +45,10 @@ def plot_series(
     if is_row_number := not np.isfinite(x).any():
         axis_label, x = f"row, from {names[0]} to {names[-1]}", np.arange(1.0, len(names) + 1)
 
+    branches = find_branches(x)
+    if len(branches) > 1:
+        axis_label += " (blue: rising, orange: falling)"
+
     column_count = math.ceil(math.sqrt(len(panels) / 2))
     row_count = math.ceil(len(panels) / column_count)
     width, height = max(7, column_count * _PANEL_INCHES[0]), max(3, row_count * _PANEL_INCHES[1]) + 0.6
@@ -54,8 +58,10 @@ def plot_series(
     grid = figure.add_gridspec(row_count, column_count, wspace=0.22, hspace=0.3, **margins)
     for index, (label, _) in enumerate(panels):
         axes = figure.add_subplot(grid[index])
-        _draw_panel(axes, x, table[:, index, 0], table[:, index, 1])
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=is_row_number, min_n_ticks=1))
+        _draw_panel(axes, x, table[:, index, 0], table[:, index, 1], branches)
+        axes.xaxis.set_major_locator(
+            MaxNLocator(5 if np.nanmax(np.abs(x)) < 1e5 else 3, integer=is_row_number, min_n_ticks=1)
+        )
         axes.set_title(label, fontsize=10, y=1, parse_math=False)
         axes.tick_params(labelsize=8, labelbottom=index + column_count >= len(panels))
     figure.suptitle(title, y=1 - 0.1 / height, parse_math=False)
@@ -64,20 +70,30 @@ def plot_series(
         figure.savefig(temporary_path, format="png", dpi=100, pil_kwargs={"compress_level": 2})
 
 
-def _draw_panel(axes: Axes, x: FloatArray, values: FloatArray, errors: FloatArray) -> None:
+def _draw_panel(
+    axes: Axes, x: FloatArray, values: FloatArray, errors: FloatArray, branches: list[tuple[int, int, bool]]
+) -> None:
     x_min, x_max = float(np.nanmin(x)), float(np.nanmax(x))
-    axes.plot(x, values, ".-" if len(values) <= _MAX_MARKERS else "-", markersize=3, linewidth=0.7)
     if np.isfinite(errors + values).any():
         # The limits allow for the median uncertainty, since one very large value would flatten the curve.
-        margin = np.nanmedian(errors)
-        axes.update_datalim(np.array([(x_min, np.nanmin(values) - margin), (x_min, np.nanmax(values) + margin)]))
+        determined = ~find_undetermined(values, errors)
+        margin, shown = np.nanmedian(errors[determined]), values[determined]
+        axes.update_datalim(np.array([(x_min, np.nanmin(shown) - margin), (x_min, np.nanmax(shown) + margin)]))
+        axes.autoscale_view()
         axes.set_ylim(axes.get_ylim())
-        axes.fill_between(x, values - errors, values + errors, alpha=0.25, linewidth=0)
-        if len(values) <= _MAX_MARKERS:
-            axes.vlines(x, values - errors, values + errors, alpha=0.25, linewidth=0.7)
+    has_markers = len(values) <= _MAX_MARKERS or not branches
+    for start, end, is_rising in branches or [(0, len(x), True)]:
+        rows, color = slice(start, end + 1), "C0" if is_rising or len(branches) == 1 else "C1"
+        band = x[rows], (values - errors)[rows], (values + errors)[rows]
+        axes.plot(x[rows], values[rows], "." * has_markers + "-" * bool(branches), c=color, ms=3, linewidth=0.7)
+        if branches:
+            axes.fill_between(*band, color=color, alpha=0.25, linewidth=0)
+        if has_markers:
+            axes.vlines(*band, color=color, alpha=0.25, linewidth=0.7)
     if (gaps := x[np.isnan(values)]).size:
         axes.plot(gaps, np.full(len(gaps), 0.04), "x", color="tab:red", transform=axes.get_xaxis_transform())
     padding = 0.02 * (x_max - x_min) or 0.5
     axes.set_xlim(x_min - padding, x_max + padding)
     axes.yaxis.set_major_locator(MaxNLocator(4))
     axes.ticklabel_format(useOffset=False, scilimits=(-3, 5))
+    axes.ticklabel_format(axis="x", scilimits=(-3, 10))

@@ -15,7 +15,7 @@ import numpy as np
 
 from refl1d_ml.arrays import FloatArray
 from refl1d_ml.plots.records import Curve, Profile
-from refl1d_ml.plots.series_axis import convert_axis
+from refl1d_ml.plots.series_axis import convert_axis, find_branches, find_undetermined
 from refl1d_ml.storage import write_atomically
 
 MAX_CURVE_POINTS = 600  # Of one row, over all its curves.
@@ -29,7 +29,7 @@ class ReportLayout:
     panels: Sequence[tuple[str, str | None]]  # The columns of a value and of its 1σ uncertainty.
     axes: Sequence[str]  # The columns that may be the horizontal axis, the default first.
     notes: Sequence[str]
-    is_live: bool  # Whether the page reloads its data.
+    is_live: bool  # Whether the batch is still watching its inputs.
 
 
 def encode_plot_data(curves: Sequence[Curve], profiles: Sequence[Profile]) -> dict[str, Any]:
@@ -70,6 +70,7 @@ def write_series_report(
     template = files(__package__).joinpath("series_report.html").read_text(encoding="utf-8")
     head, tail = template.split("{{data}}")
     axis_cells: dict[str, list[Any]] = {column: [] for column in layout.axes}
+    numbers: list[FloatArray] = []
     with write_atomically(path) as temporary_path, temporary_path.open("w", encoding="utf-8") as stream:
         stream.write(head.replace("{{title}}", html.escape(layout.title).encode("ascii", "xmlcharrefreplace").decode()))
         stream.write('{"rows":[')
@@ -78,11 +79,19 @@ def write_series_report(
                 cells.append(row.get(column))
             record = {name: row.get(name) or "" for name in ("file", "status", "diagnostics", "message")}
             record["values"] = [_round_number(row.get(column or "")) for panel in layout.panels for column in panel]
+            numbers.append(np.array(record["values"], float))
             stream.write("," * bool(index) + _format_json(record | {"plot": plot_data}) + "\n")
-        axes = [convert_axis(column, cells) for column, cells in axis_cells.items()]
+        axes = {column: convert_axis(column, cells) for column, cells in axis_cells.items()}
+        axes.setdefault("row", ("row", np.arange(1.0, len(numbers) + 1)))
+        table = np.reshape(numbers, (len(numbers), len(layout.panels), 2)).transpose(1, 2, 0)
         settings = {
             "panels": [column for column, _ in layout.panels],
-            "axes": [[label, list(map(_round_number, x))] for label, x in axes if np.isfinite(x).any()],
+            "undetermined": [np.flatnonzero(find_undetermined(*panel)).tolist() for panel in table],
+            "axes": [
+                {"column": column, "label": label, "values": list(map(_round_number, x)), "branches": find_branches(x)}
+                for column, (label, x) in axes.items()
+                if np.isfinite(x).any() or column == "row"
+            ],
             "notes": list(layout.notes),
             "isLive": layout.is_live,
             "time": datetime.now().isoformat(" ", "milliseconds"),

@@ -15,6 +15,7 @@ from refl1d_ml.fitting.diagnostics import Diagnostic, DiagnosticCode, format_lis
 from refl1d_ml.fitting.estimate import Estimate
 from refl1d_ml.fitting.identifiability import diagnose_bounds, diagnose_unconstrained
 from refl1d_ml.fitting.misfit import diagnose_misfit
+from refl1d_ml.fitting.q_shift import get_fitted_offset
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.part import map_parts
 from refl1d_ml.optimize.block_search import SIGNIFICANCE, JointSearch, SeparateFit, apply_joint_defect_correction
@@ -112,7 +113,9 @@ def _corefine_blocks(
     if not cost < blocks[0].evaluator.problem.penalty_nllf:
         raise InputError(f"no common values of {format_list(labels)} satisfy the constraints of every curve")
     estimates = Estimate.from_blocks(blocks, job.error_scale)
-    increases = 2 * np.array([block.cost - other.cost for block, other in zip(blocks, separate, strict=True)])
+    # Where the joint search found a lower cost for a curve, its separate search had missed that minimum.
+    separate_costs = np.minimum([block.cost for block in separate], [block.cost for block in blocks])
+    increases = 2 * ([block.cost for block in blocks] - separate_costs)
     is_disagreeing = [
         fit.compute_p_value(block) < SIGNIFICANCE / len(fits) for fit, block in zip(fits, blocks, strict=True)
     ]
@@ -133,11 +136,11 @@ def _corefine_blocks(
         error_scale=first.error_scale,
         curve_count=len(blocks),
         chisq=2 * cost / max(separate_dof + constraint_count - duplicate_prior_count, 1),
-        separate_chisq=2 * sum(block.cost for block in separate) / max(separate_dof, 1),
+        separate_chisq=2 * float(separate_costs.sum()) / max(separate_dof, 1),
         delta_chisq=float(increases.sum()),
         scaled_delta_chisq=scaled_delta_chisq,
         constraint_count=constraint_count,
-        p_value=float(chdtrc(constraint_count, max(scaled_delta_chisq, 0))) if constraint_count else 1.0,
+        p_value=float(chdtrc(constraint_count, scaled_delta_chisq)) if constraint_count else 1.0,
         disagreeing_files=tuple(items[i][0].path.name for i in np.argsort(-increases / variances) if is_disagreeing[i]),
         other_solutions=_list_other_solutions(search.minima, first),
         has_converged=minimum.has_converged,
@@ -199,6 +202,8 @@ def _format_item(
     values = format_fit_values(diagnostics, estimate.error_scale, estimate.chisq) | {"delta_chisq": float(increase)}
     values |= format_parameter_values(columns, estimate.x, stderr)
     values |= format_parameter_values(shared_fit.labels, shared_fit.x, shared_fit.stderr)
+    if (q_shift := get_fitted_offset(estimate.evaluator, estimate.minimum.point)) is not None:
+        values["q_shift"] = q_shift
     messages = list(map(str, diagnostics))
     if is_disagreeing:
         values["diagnostics"] = f"disagrees {values['diagnostics']}".strip()

@@ -77,7 +77,7 @@ def fit_series(
     output_directory: receives the table, the report and the journal from which a later call resumes.
     shared: the labels of the parameters that are common to all curves.
     axis: the horizontal axis: a key of `problem.axis`, a column of `table`, an entry of the files' headers, or "mtime".
-    table: a CSV file with time, temperature or other quantities, joined by file name or by order.
+    table: a CSV file with time, temperature or other quantities, joined by file name, run number or order.
     exclude: files or glob patterns to omit.
     net, error_scale: as in `fit`.
     watch: follow `files` until Ctrl-C, or until `should_stop()` is true.
@@ -125,6 +125,7 @@ class SeriesRun:
         FitSettings(job.net or "auto", 0, 0, 1, False, job.error_scale)  # Validates them.
         self._job, self._options = job, options
         self._shared_labels = list(dict.fromkeys(shared_labels))
+        job.should_verify_chisq = bool(shared_labels)  # A co-refinement is tested against the separate minima.
         self.shared_fit: SharedFit | None = None
         self._corefined_items: dict[Task, SeriesItem] = {}
         self._restored_plots: dict[Task, Any] = {}
@@ -192,32 +193,41 @@ class SeriesRun:
         directory, error = results.output_directory, None
         _remove_corefinement(directory)
         if self._shared_labels and not results.is_live:
+            if self._options.watch:  # The process may be killed before the co-refinement ends.
+                self._write_report(results, "The co-refinement has not finished")
             try:
                 self._corefine(results)
             except (InputError, KeyboardInterrupt) as caught:  # The separate fits still get their report.
                 error = caught
+        reason = "The co-refinement runs when watching ends" if error is None else str(error) or "Interrupted"
+        layout, axis_error = self._write_report(results, reason)
+        if results.is_live:
+            return
+        from refl1d_ml.plots.series import plot_series
+
+        rows = (row for _, row, _ in self.iter_items(results))
+        plot_series(rows, layout.panels, directory / PLOT_NAME, layout.title, next(iter(layout.axes), None))
+        if error := error or axis_error:
+            raise error
+
+    def _write_report(self, results: Results, separate_reason: str) -> tuple[ReportLayout, InputError | None]:
+        """`separate_reason` says why there is no co-refinement, if one was requested. Also returns the axis's error."""
         columns = self.list_columns(results)
         panels: list[tuple[str, str | None]] = [
             (name, name + STDERR_SUFFIX) for name in list_parameter_columns(columns)
         ]
         panels += [(name, None) for name in ("chisq", "delta_chisq") if name in columns]
         axes, notes = self._list_axes(results), self.shared_fit.list_messages() if self.shared_fit else []
+        notes += filter(None, [results.join_description])
         if axis_error := self._check_axis(results, columns):
             notes.append(str(axis_error))
             axes.remove(self._job.axis or "")
         if self._shared_labels and not self.shared_fit:
-            notes.append(f"These are separate fits. {error or 'The co-refinement runs when watching ends'}.")
-        title = self._job.script.path.name
+            notes.append(f"These are separate fits. {separate_reason}.")
+        layout = ReportLayout(self._job.script.path.name, panels, axes, notes, results.is_live)
         rows = ((item[1], self._get_plot_data(item)) for item in self.iter_items(results))
-        write_series_report(directory / REPORT_NAME, ReportLayout(title, panels, axes, notes, results.is_live), rows)
-        if results.is_live:
-            return
-        from refl1d_ml.plots.series import plot_series
-
-        table_rows = (row for _, row, _ in self.iter_items(results))
-        plot_series(table_rows, panels, directory / PLOT_NAME, title, next(iter(axes), None))
-        if error := error or axis_error:
-            raise error
+        write_series_report(results.output_directory / REPORT_NAME, layout, rows)
+        return layout, axis_error
 
     def _corefine(self, results: Results) -> None:
         items = [item for item in results.iter_details() if item[1]["status"] != "failed"]

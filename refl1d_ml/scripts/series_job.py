@@ -59,10 +59,25 @@ class SeriesJob(ScriptJob):
         self.net, self.error_scale, self.axis = net, error_scale, axis
         self.header_entry = axis  # The name to look up in each file's header.
         self.header_units: dict[str, Path] = {}  # A file for each unit that the entry has.
+        self.should_verify_chisq = False  # Of stored results. It runs the script for each.
         self._file_specific_labels: set[str] | None = None  # Without the file name. None if that is unknown.
         self._previous_fit: tuple[list[str], FloatArray] | None = None
 
-    def is_reusable(self, result: JobResult) -> bool:
+    def is_reusable(self, task: Task, result: JobResult) -> bool:
+        return self._has_same_settings(result) and (not self.should_verify_chisq or self._has_same_chisq(task, result))
+
+    def _has_same_chisq(self, task: Task, result: JobResult) -> bool:
+        """False if another version of this package or of refl1d read the file or computed the model differently."""
+        try:
+            problem = self.load_problem(task)
+            x = [result.values[column] for column in self.get_stored_columns(problem, task, result.details)]
+        except InputError, KeyError:
+            return False
+        with preserve_parameter_values(problem):
+            problem.setp(np.array(x, float))
+            return math.isclose(problem.chisq(), float(result.values["chisq"] or 0), rel_tol=1e-4)
+
+    def _has_same_settings(self, result: JobResult) -> bool:
         if "settings" in result.details:
             return bool(result.details["settings"] == [self.net or "auto", self.error_scale])
         # Version 0.1.0 stored no settings and did not scale errors. Its `network` column shows part of `net`.

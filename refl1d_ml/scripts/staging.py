@@ -65,7 +65,17 @@ class ScriptJob(Job):
     def load_problem(self, task: Task) -> Any:
         """For use in the main process. The library's warnings are dropped, since `run` reports them."""
         with _capture_warnings():
-            return self.script.load(self.get_script_arguments(task))[0]
+            return self._run_script(task)[0]
+
+    def _run_script(self, task: Task) -> tuple[Any, Dependencies]:
+        try:
+            return self.script.load(self.get_script_arguments(task))
+        except InputError:
+            if task.path.is_file():
+                with task.path.open("rb") as stream:
+                    if all(line.strip()[:1] in (b"", b"#") for line in stream):
+                        raise InputError("The file is empty, or has only comments.") from None
+            raise
 
     def iter_loadable_problems(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Any, Dependencies]]:
         """Among the first and last tasks, those for which the script runs. Raises `ScriptError`."""
@@ -73,7 +83,7 @@ class ScriptJob(Job):
             try:
                 list_checked_files(self, task)
                 with _capture_warnings():
-                    problem, dependencies = self.script.load(self.get_script_arguments(task))
+                    problem, dependencies = self._run_script(task)
             except ScriptError:
                 raise
             except InputError, OSError:
@@ -146,7 +156,7 @@ class ScriptJob(Job):
 
     def run(self, task: Task) -> JobResult:
         with self._use_staged_registry(), _capture_warnings() as warnings:
-            problem, dependencies = self.script.load(self.get_script_arguments(task))
+            problem, dependencies = self._run_script(task)
             paths = dependencies.paths - {task.path.absolute()}
             hashes = {str(self._get_source_path(path)): _hash_dependency(path) for path in paths}
             result = self.analyze_problem(problem, task)
