@@ -7,10 +7,11 @@ import weakref
 import numba
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from refl1d_ml.numerics import compilation_message
 from refl1d_ml.numerics.jit import compiled, compiled_without_allocation, compute_cache_key, inlined
-from refl1d_ml.numerics.parallel import map_chunks
+from refl1d_ml.numerics.parallel import limit_blas_threads, map_chunks
 from refl1d_ml.numerics.simd import SIMD_WIDTH, asinh, exp, imag, load, make_complex, real, sqrt, store
 
 KERNEL_SOURCE = """
@@ -172,3 +173,16 @@ def test_exception_in_a_worker_thread_reaches_the_caller():
 
     with pytest.raises(ZeroDivisionError):
         map_chunks(fail_in_worker, 2, 1, 2)
+
+
+def test_overlapping_blas_limits_restore_the_thread_count():
+    def get_thread_counts():
+        return {item["num_threads"] for item in threadpool_info() if item["user_api"] == "blas"}
+
+    with threadpool_limits(2, "blas"):
+        first, second = limit_blas_threads(), limit_blas_threads()
+        first.__enter__()
+        with second:
+            first.__exit__(None, None, None)  # as when the fit that began first ends first
+            assert get_thread_counts() == {1}
+        assert get_thread_counts() == {2}

@@ -1,10 +1,8 @@
 """Co-refinement, against one refl1d problem with tied parameters."""
 
 import json
-import multiprocessing
 import runpy
 from pathlib import Path
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,7 +12,6 @@ from scipy.optimize import least_squares
 
 import refl1d_ml
 from refl1d_ml import InputError
-from refl1d_ml.batch.resident_pool import ResidentPool
 from refl1d_ml.cli.main import main
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Unsatisfied constraints")]
@@ -198,19 +195,13 @@ def test_equivalent_shared_values_are_reported():
     assert all("multimodal" in codes for codes in table["diagnostics"])
 
 
-def test_worker_processes_give_the_result_of_one_process(monkeypatch):
+def test_threads_give_the_result_of_one_thread():
     write_series(
         [25] * 5, oxide="oxide.material.rho.dev(0.02, mean=3.3)", constraint="film.interface < oxide.thickness / 5.5"
     )
     expected = refl1d_ml.fit_series("model.py", "data", "out", shared=SHARED, workers=1)
-    for start_method in "FORKED", "SPAWNED":
-        monkeypatch.setattr(f"refl1d_ml.scripts.separate_fits.MIN_CURVES_PER_{start_method}_WORKER", 1)
-    pool_class = Mock(wraps=ResidentPool)
-    monkeypatch.setattr("refl1d_ml.scripts.separate_fits.ResidentPool", pool_class)
     table = refl1d_ml.fit_series("model.py", "data", "out", shared=SHARED, workers=2)
-    pool_class.assert_called_once_with(2)
     np.testing.assert_equal(dict(table), dict(expected))
-    assert not multiprocessing.active_children()
 
 
 def test_stored_fits_of_another_version_are_repeated(project, monkeypatch):

@@ -172,7 +172,7 @@ def wait_until(condition, timeout=120):
 @pytest.fixture
 def eager_workers(monkeypatch):
     """New interpreters, as on macOS and Windows."""
-    monkeypatch.setattr(forking, "CAN_FORK", False)
+    monkeypatch.setattr(processes, "CAN_FORK", False)
     monkeypatch.setattr(processes, "START_SECONDS", 0.0)
     monkeypatch.setattr(processes, "MIN_SHARE_SECONDS", 1e-12)
     monkeypatch.setattr(processes, "IDLE_TIMEOUT", 1.0)
@@ -187,7 +187,7 @@ def test_worker_gives_the_same_jacobian_and_exits_when_idle(eager_workers):
     (worker,) = pool.workers
     np.testing.assert_array_equal(evaluator.compute_jacobian(points), expected)
     assert pool.workers == [worker]
-    wait_until(lambda: worker.returncode is not None)
+    wait_until(lambda: worker.process.exitcode == 0)
 
 
 @pytest.mark.slow
@@ -199,8 +199,8 @@ def test_caller_computes_the_rows_of_a_worker_that_dies(eager_workers):
     pool = processes.ProcessPool([tag_rows], 2)
     wait_until(lambda: pool.map_rows(0, np.ones((4, 1))) is not None and pool.workers)
     (worker,), rows = pool.workers, np.array([[-1.0], [-1.0], [3.0]])
-    assert pool.map_rows(0, rows)[:, 0].tolist() == [os.getpid(), worker.pid, 3]
-    worker.kill()
+    assert pool.map_rows(0, rows)[:, 0].tolist() == [os.getpid(), worker.process.pid, 3]
+    worker.process.kill()
     assert pool.map_rows(0, rows)[:, 0].tolist() == [os.getpid(), os.getpid(), 3]
 
 
@@ -213,7 +213,7 @@ def test_function_that_a_worker_cannot_reproduce_stays_on_one_core(reason, eager
     assert not pool.workers
 
 
-requires_fork = pytest.mark.skipif(not forking.CAN_FORK, reason="workers are forks only on Linux")
+requires_fork = pytest.mark.skipif(not processes.CAN_FORK, reason="workers are forks only on Linux")
 
 
 @requires_fork

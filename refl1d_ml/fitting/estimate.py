@@ -10,7 +10,7 @@ import numpy as np
 from refl1d_ml.arrays import BoolArray, FloatArray, IntArray
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.local_fits import StopCallback
-from refl1d_ml.forward.part import Part, map_parts
+from refl1d_ml.forward.part import Part
 from refl1d_ml.forward.partitioned_evaluator import PartitionedEvaluator
 from refl1d_ml.inference.covariance import compute_discrete_covariance, invert_hessians
 from refl1d_ml.inference.error_scale import estimate_error_scale
@@ -137,25 +137,16 @@ class _QuadraticModel:
 
     def __init__(self, blocks: Sequence[Block], error_scale: float | None) -> None:
         parts = [block.part for block in blocks]
-        self.rows = rows = map_parts(_compute_rows, blocks, parts)
+        self.rows = rows = list(map(_BlockRows, blocks))
         if error_scale is None:
             group_count = -(-len(rows) // ERROR_SCALE_GROUP_SIZE)
             edges = [index * len(rows) // group_count for index in range(group_count + 1)]
-            groups = [rows[start:stop] for start, stop in pairwise(edges)]
-            scales = map_parts(_estimate_error_scales, groups, [group[0].part for group in groups])
+            scales = [_estimate_error_scale(rows[start:stop]) for start, stop in pairwise(edges)]
             error_scale = float(np.sqrt(np.square(scales) @ np.diff(edges) / len(rows)))
         self.error_scale, variance = error_scale, error_scale**2
         self.gradients = [item.data[1:] @ item.data[0] / variance + item.prior[1:] @ item.prior[0] for item in rows]
         self.hessians = [item.data_hessian / variance + item.prior_hessian for item in rows]
         self.covariance = invert_hessians(parts, self.hessians)
-
-
-def _compute_rows(blocks: Sequence[Block]) -> list[_BlockRows]:
-    return list(map(_BlockRows, blocks))
-
-
-def _estimate_error_scales(groups: Sequence[Sequence[_BlockRows]]) -> list[float]:
-    return list(map(_estimate_error_scale, groups))
 
 
 def _estimate_error_scale(rows: Sequence[_BlockRows]) -> float:

@@ -3,30 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
 
 import numpy as np
 
 from refl1d_ml.arrays import FloatArray, IntArray
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.numerics.parallel import map_chunks
-
-
-class PartHost(Protocol):
-    """Other processes, which have the evaluators of some parts."""
-
-    def map_residents[Result](
-        self, function: Callable[..., list[Result]], items: Sequence[Any], proxies: Sequence[Any], *arguments: Any
-    ) -> list[Result]: ...
-
-
-def map_parts[Result](
-    function: Callable[..., list[Result]], items: Sequence[Any], parts: Sequence[Part], *arguments: Any
-) -> list[Result]:
-    """`function(items, *arguments)`, one result for each item, in the process that has the evaluator of its part."""
-    if parts and (host := parts[0].host):
-        return host.map_residents(function, items, parts, *arguments)
-    return function(items, *arguments)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +20,6 @@ class Part:
     shared_columns: IntArray  # the index of each of those among the shared parameters of all parts
     shared_count: int  # of all parts
     prior_weights: FloatArray  # (prior residual,) one over the number of parts that have that prior
-    host: PartHost | None = None  # If given, `evaluator` has only `space` and `data`, except within `map_parts`.
 
     @classmethod
     def from_evaluator(cls, evaluator: Evaluator) -> Part:

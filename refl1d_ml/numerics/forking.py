@@ -5,24 +5,21 @@ too, and repeats any that a fork does not finish in time, so a fork that hangs o
 """
 
 import os
-import signal
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe, wait
-from pathlib import Path
-from typing import Any, NoReturn, cast
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection
+from typing import Any
 
 import numpy as np
 
-CAN_FORK = sys.platform == "linux"  # macOS's system libraries crash in a fork
+from refl1d_ml.numerics.workers import Worker, WorkerError, wait_for_workers
+
 MAX_TASK_COUNT = 1024  # the queue must fit in the smallest pipe buffer
 MIN_TIMEOUT = 1.0  # seconds
 TIMEOUT_FACTOR = 10.0  # on the duration of the caller's longest task
 POLL_INTERVAL = 0.05
-PIPE_BYTES = 1 << 20
 
 
 def map_in_forks[Result](
@@ -39,22 +36,31 @@ def map_in_forks[Result](
     queue, queue_writer = os.pipe()
     os.write(queue_writer, np.arange(task_count, dtype=np.int32).tobytes())
     os.close(queue_writer)
-    process_ids: list[int] = []
-    readers: list[Any] = []
+    forks: list[Worker] = []
     results: dict[int, Any] = {}  # a fork that is not usable reports the index -1
     longest_seconds = 0.0
 
+    def run_tasks(connection: Connection) -> None:
+        if not is_usable():
+            return connection.send({-1: True})
+        for index in _iter_queue(queue):
+            connection.send({index: function(index)})
+
     def receive_results(timeout: float) -> None:
-        while ready := cast("list[Connection]", wait(readers, timeout)):
-            for reader in ready:
+        while ready_forks := wait_for_workers(forks, timeout):
+            for fork in ready_forks:
                 try:
-                    results.update(reader.recv())
-                except EOFError, OSError:
-                    readers.remove(reader)
+                    results.update(fork.receive())
+                except WorkerError:
+                    forks.remove(fork)
             timeout = 0.0
 
-    try:
-        _start_forks(fork_count, process_ids, readers, lambda writer: _run_tasks(function, queue, is_usable, writer))
+    with ExitStack() as stack:
+        stack.callback(os.close, queue)
+        with suppress(OSError):  # without memory or process ids for a fork, the caller does its tasks
+            for _ in range(fork_count):
+                forks.append(Worker(run_tasks, is_forked=True, is_silent=True))
+                stack.callback(forks[-1].stop)
         for index in _iter_queue(queue):
             start = time.monotonic()
             results[index] = function(index)
@@ -63,14 +69,8 @@ def map_in_forks[Result](
             if should_stop():
                 break
         deadline = time.monotonic() + MIN_TIMEOUT + TIMEOUT_FACTOR * longest_seconds
-        while readers and len(results.keys() - {-1}) < task_count and time.monotonic() < deadline and not should_stop():
+        while forks and len(results.keys() - {-1}) < task_count and time.monotonic() < deadline and not should_stop():
             receive_results(POLL_INTERVAL)
-    finally:
-        os.close(queue)
-        for process_id in process_ids:
-            with suppress(OSError):  # the application may reap its children itself
-                os.kill(process_id, signal.SIGKILL)
-                os.waitpid(process_id, 0)
     has_failed = results.pop(-1, False)
     for index in range(task_count):
         if index not in results and not should_stop():
@@ -81,46 +81,3 @@ def map_in_forks[Result](
 def _iter_queue(queue: int) -> Iterator[int]:
     while item := os.read(queue, 4):
         yield int.from_bytes(item, sys.byteorder)
-
-
-def _start_forks(
-    count: int, process_ids: list[int], readers: list[Connection], run: Callable[[Connection], NoReturn]
-) -> None:
-    """SIGINT stays blocked in the forks, so that only the caller handles Ctrl-C."""
-    import fcntl  # which Windows lacks
-
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        # Without memory or process ids for a fork, the caller does its tasks.
-        with suppress(OSError), warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            for _ in range(count):
-                reader, writer = Pipe(duplex=False)
-                with suppress(OSError):  # so that a fork need not wait for the caller to read
-                    fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
-                with writer:
-                    if (process_id := os.fork()) == 0:
-                        for item in reader, *readers:  # so that a write fails if the caller has been killed
-                            item.close()
-                        run(writer)
-                process_ids.append(process_id)
-                readers.append(reader)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-def _run_tasks(
-    function: Callable[[int], Any], queue: int, is_usable: Callable[[], bool], writer: Connection
-) -> NoReturn:
-    try:
-        signal.set_wakeup_fd(-1)  # the web UI's event loop would take this process's signals for its own
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        # The caller's streams have its unwritten text, and perhaps a lock.
-        streams = sys.stdout, sys.stderr  # noqa: F841 (their destructors would flush them)
-        sys.stdout = sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
-        if is_usable():
-            for index in _iter_queue(queue):
-                writer.send({index: function(index)})
-        else:
-            writer.send({-1: True})
-    finally:
-        os._exit(0)

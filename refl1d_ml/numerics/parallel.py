@@ -5,10 +5,11 @@ threads.
 """
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
 
@@ -34,13 +35,29 @@ def _get_thread_pool(process_id: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(MAX_THREADS, thread_name_prefix="refl1d-ml")
 
 
-@contextmanager
-def limit_blas_threads() -> Iterator[None]:
-    """After a parallel call, BLAS's threads spin on the cores that the kernels need."""
-    with _get_thread_pool_controller().limit(limits=1, user_api="blas"):
-        yield
+class _BlasLimit:
+    """The limit is global, so the first thread to enter sets it, and the last to leave restores the earlier one."""
+
+    def __init__(self) -> None:
+        self._lock, self._user_count, self._stack = threading.Lock(), 0, ExitStack()
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        """After a parallel call, BLAS's threads spin on the cores that the kernels need."""
+        with self._lock:
+            if not self._user_count:
+                self._stack.enter_context(_get_thread_pool_controller().limit(limits=1, user_api="blas"))
+            self._user_count += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._user_count -= 1
+                if not self._user_count:
+                    self._stack.close()
 
 
+limit_blas_threads = _BlasLimit()
 _get_thread_pool_controller = cache(ThreadpoolController)
 
 

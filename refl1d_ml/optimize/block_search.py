@@ -11,15 +11,8 @@ from scipy.special import chdtrc
 from refl1d_ml.arrays import FloatArray
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.local_fits import StopCallback
-from refl1d_ml.forward.part import Part, map_evaluators, map_parts
-from refl1d_ml.optimize.block_solver import (
-    Block,
-    JointMinimum,
-    compute_total_cost,
-    minimize_blocks,
-    minimize_locals,
-    never_stop,
-)
+from refl1d_ml.forward.part import map_evaluators
+from refl1d_ml.optimize.block_solver import Block, JointMinimum, compute_total_cost, minimize_blocks, minimize_locals
 from refl1d_ml.optimize.defect_correction import evaluate_reference, project_to_feasible
 from refl1d_ml.optimize.multistart import MultistartSearch, StartGenerator
 
@@ -66,7 +59,7 @@ class JointSearch:
         fits: Sequence[SeparateFit],
         find_generators: GeneratorFinder,
         rng: np.random.Generator,
-        should_stop: StopCallback = never_stop,
+        should_stop: StopCallback = lambda: False,
         expected_search_count: float = EXPECTED_SEARCH_COUNT,
     ) -> None:
         self.fits, self._find_generators, self._rng, self._should_stop = fits, find_generators, rng, should_stop
@@ -146,8 +139,8 @@ class JointSearch:
             searched_values[is_searched] = shared
             indices = np.flatnonzero(is_searched).tolist()
             items = [(fits[i], trials[i], rng) for i, rng in zip(indices, self._rng.spawn(len(indices)), strict=True)]
-            parts, arguments = [trials[i].part for i in indices], (shared, self._find_generators, self._should_stop)
-            for index, result in zip(indices, map_parts(_search_locals, items, parts, *arguments), strict=True):
+            results = _search_locals(items, shared, self._find_generators, self._should_stop)
+            for index, result in zip(indices, results, strict=True):
                 trials[index], is_confirmed[index], fit_count = result
                 self.fit_count += fit_count
             reductions = [block.cost - trial.cost for block, trial in zip(blocks, trials, strict=True)]
@@ -227,7 +220,7 @@ def _list_candidates(fits: Sequence[SeparateFit]) -> list[FloatArray]:
     return candidates
 
 
-def apply_joint_defect_correction(minimum: JointMinimum, should_stop: StopCallback = never_stop) -> JointMinimum:
+def apply_joint_defect_correction(minimum: JointMinimum, should_stop: StopCallback = lambda: False) -> JointMinimum:
     """As for one curve: the kernel's residuals get the offset that makes them the reference's at the current point."""
     best = _evaluate_references(minimum)
     for _ in range(MAX_DEFECT_CORRECTIONS):
@@ -244,10 +237,12 @@ def _evaluate_references(minimum: JointMinimum) -> JointMinimum:
 
     The first passes move only local parameters, which costs least; the later ones also move the shared values.
     """
-    shared, points = minimum.shared.copy(), [block.point for block in minimum.blocks]
+    shared, points = minimum.shared.copy(), [block.point.copy() for block in minimum.blocks]
     parts = [block.part for block in minimum.blocks]
     for pass_index in range(2 * _PROJECTION_PASSES):
-        points = map_parts(_project_points, list(zip(parts, points, strict=True)), parts, shared)
+        for part, point in zip(parts, points, strict=True):
+            point[part.shared_indices] = shared[part.shared_columns]
+            point[:] = project_to_feasible(part.evaluator, point)
         distances = [
             np.abs(point[part.shared_indices] - shared[part.shared_columns]).sum()
             for part, point in zip(parts, points, strict=True)
@@ -256,17 +251,8 @@ def _evaluate_references(minimum: JointMinimum) -> JointMinimum:
             break
         if pass_index >= _PROJECTION_PASSES:
             shared[parts[farthest].shared_columns] = points[farthest][parts[farthest].shared_indices]
-    blocks = map_parts(_evaluate_points, list(zip(parts, points, strict=True)), parts)
+    blocks = [
+        Block.from_minimum(part, evaluate_reference(part.evaluator, point))
+        for part, point in zip(parts, points, strict=True)
+    ]
     return JointMinimum(blocks, shared, compute_total_cost(blocks))
-
-
-def _project_points(items: Sequence[tuple[Part, FloatArray]], shared: FloatArray) -> list[FloatArray]:
-    points = [point.copy() for _, point in items]
-    for (part, _), point in zip(items, points, strict=True):
-        point[part.shared_indices] = shared[part.shared_columns]
-        point[:] = project_to_feasible(part.evaluator, point)
-    return points
-
-
-def _evaluate_points(items: Sequence[tuple[Part, FloatArray]]) -> list[Block]:
-    return [Block.from_minimum(part, evaluate_reference(part.evaluator, point)) for part, point in items]

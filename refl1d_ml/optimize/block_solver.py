@@ -15,7 +15,7 @@ from scipy.optimize import minimize
 from refl1d_ml.arrays import FloatArray
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.local_fits import SolverStage, StopCallback
-from refl1d_ml.forward.part import Part, map_evaluators, map_parts
+from refl1d_ml.forward.part import Part, map_evaluators
 from refl1d_ml.forward.partitioned_evaluator import PartitionedEvaluator, symmetrize
 from refl1d_ml.forward.residual_transform import ResidualTransform
 from refl1d_ml.optimize.defect_correction import Minimum
@@ -76,44 +76,27 @@ def split_point(evaluator: PartitionedEvaluator, point: FloatArray, transform: R
     return [Block(part, point[indices], part_transform) for part, indices, part_transform in items]
 
 
-def never_stop() -> bool:
-    """Unlike a lambda, it can be sent to another process."""
-    return False
-
-
 def compute_total_cost(blocks: Sequence[Block]) -> float:
     """A prior that several blocks have counts once, as it does in one problem with tied parameters."""
     sharing = [block for block in blocks if block.part.has_shared_priors]
-    duplicate_costs = map_parts(_compute_duplicate_costs, sharing, [block.part for block in sharing])
-    return sum(block.cost for block in blocks) - sum(duplicate_costs)
-
-
-def _compute_duplicate_costs(blocks: Sequence[Block]) -> list[float]:
-    return [float(np.sum(block.compute_prior_rows(1 - block.part.prior_weights)[0] ** 2)) / 2 for block in blocks]
+    duplicates = [block.compute_prior_rows(1 - block.part.prior_weights)[0] for block in sharing]
+    return sum(block.cost for block in blocks) - sum(float(residuals @ residuals) / 2 for residuals in duplicates)
 
 
 def minimize_locals(
     blocks: Sequence[Block], shared: FloatArray, starts: Sequence[FloatArray], should_stop: StopCallback
 ) -> list[Block]:
     """For each block, the best local minimum from its `starts` (start, coordinate), with `shared` fixed."""
-    items = [(block.part, block.transform, points) for block, points in zip(blocks, starts, strict=True)]
-    minima = map_parts(_find_local_minima, items, [block.part for block in blocks], shared, should_stop)
-    return [
-        Block(block.part, point, block.transform, cost) for block, (point, cost) in zip(blocks, minima, strict=True)
-    ]
 
-
-def _find_local_minima(
-    items: Sequence[tuple[Part, ResidualTransform, FloatArray]], shared: FloatArray, should_stop: StopCallback
-) -> list[tuple[FloatArray, float]]:
-    def find_minimum(index: int) -> tuple[FloatArray, float]:
-        part, transform, starts = items[index]
-        stage = SolverStage(transform, max_steps=60, tolerance=1e-6, damping=0.01)
-        points, costs = minimize_batch(part.evaluator, starts, [stage], part.get_local_bounds(shared), should_stop)
+    def find_minimum(index: int) -> Block:
+        block = blocks[index]
+        stage = SolverStage(block.transform, max_steps=60, tolerance=1e-6, damping=0.01)
+        bounds = block.part.get_local_bounds(shared)
+        points, costs = minimize_batch(block.evaluator, starts[index], [stage], bounds, should_stop)
         costs = np.fmin(costs, np.inf)  # Replaces NaN.
-        return points[costs.argmin()], float(costs.min())
+        return Block(block.part, points[costs.argmin()], block.transform, float(costs.min()))
 
-    return map_evaluators(find_minimum, [part.evaluator for part, _, _ in items])
+    return map_evaluators(find_minimum, [block.evaluator for block in blocks])
 
 
 def minimize_blocks(blocks: Sequence[Block], shared: FloatArray, should_stop: StopCallback) -> JointMinimum:
@@ -176,21 +159,19 @@ def _stack_padded(arrays: Sequence[Any], shape: tuple[int, ...]) -> FloatArray:
     return stacked
 
 
-def _compute_normal_equations(blocks: Sequence[Block]) -> list[tuple[FloatArray, FloatArray]]:
-    """For each block, its terms in the joint normal equations (row, row), and its slacks (constraint, row)."""
-    results = []
-    for block in blocks:  # One point takes less time in the kernels than in Python, so threads would gain nothing.
-        normals, slacks = block.evaluator.compute_normal_equations(block.point[None], block.transform)
-        if block.part.has_shared_priors:
-            duplicates = block.compute_prior_rows(1 - block.part.prior_weights)
-            normals = normals - duplicates @ duplicates.T
-        results.append((normals[0], slacks[0]))
-    return results
+def _compute_normal_equations(block: Block) -> tuple[FloatArray, FloatArray]:
+    """Its terms in the joint normal equations (row, row), and its slacks (constraint, row)."""
+    normals, slacks = block.evaluator.compute_normal_equations(block.point[None], block.transform)
+    if block.part.has_shared_priors:
+        duplicates = block.compute_prior_rows(1 - block.part.prior_weights)
+        normals = normals - duplicates @ duplicates.T
+    return normals[0], slacks[0]
 
 
 def _reduce_blocks(blocks: Sequence[Block]) -> _Reduction:
     parts, size = [block.part for block in blocks], max(len(block.point) for block in blocks)
-    results = map_parts(_compute_normal_equations, blocks, parts)
+    # One point takes less time in the kernels than in Python, so threads would gain nothing.
+    results = list(map(_compute_normal_equations, blocks))
     normals = np.nan_to_num(symmetrize(_stack_padded([normal for normal, _ in results], (1 + size, 1 + size))))
     constraint_count = max(len(slack) for _, slack in results)
     slacks = np.nan_to_num(_stack_padded([slack for _, slack in results], (constraint_count, 1 + size)))

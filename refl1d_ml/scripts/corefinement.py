@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any
 
 import numpy as np
 from scipy.special import chdtrc
@@ -17,7 +16,6 @@ from refl1d_ml.fitting.identifiability import diagnose_bounds, diagnose_unconstr
 from refl1d_ml.fitting.misfit import diagnose_misfit
 from refl1d_ml.fitting.q_shift import get_fitted_offset
 from refl1d_ml.forward.evaluator import Evaluator
-from refl1d_ml.forward.part import map_parts
 from refl1d_ml.optimize.block_search import SIGNIFICANCE, JointSearch, SeparateFit, apply_joint_defect_correction
 from refl1d_ml.optimize.block_solver import Block, JointMinimum
 from refl1d_ml.scripts.separate_fits import SeriesItem, load_separate_fits
@@ -145,8 +143,8 @@ def _corefine_blocks(
         other_solutions=_list_other_solutions(search.minima, first),
         has_converged=minimum.has_converged,
     )
-    arguments = list(zip(items, estimates, increases.tolist(), is_disagreeing, strict=True))
-    return shared_fit, map_parts(_format_items, arguments, [block.part for block in blocks], job, shared_fit)
+    arguments = zip(items, estimates, increases.tolist(), is_disagreeing, strict=True)
+    return shared_fit, [_format_item(job, shared_fit, *values) for values in arguments]
 
 
 def _list_other_solutions(minima: Sequence[JointMinimum], estimate: Estimate) -> tuple[FloatArray, ...]:
@@ -175,10 +173,6 @@ def _check_shared_ranges(blocks: Sequence[Block], items: Sequence[SeriesItem], a
             f"{argument_name} has {space.labels[indices[column]]!r}, whose range or prior differs between "
             f"{items[0][0].path.name} and {items[curve_index][0].path.name}. Make it the same for every file"
         )
-
-
-def _format_items(arguments: Sequence[tuple[Any, ...]], job: SeriesJob, shared_fit: SharedFit) -> list[SeriesItem]:
-    return [_format_item(job, shared_fit, *values) for values in arguments]
 
 
 def _format_item(

@@ -2,11 +2,19 @@
 
 import hashlib
 import logging
+import pickle
+import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from logging.handlers import QueueHandler
+from multiprocessing.connection import Connection
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+
+import cloudpickle
 
 from refl1d_ml.errors import InputError
 from refl1d_ml.forward.evaluator import Evaluator
@@ -16,15 +24,16 @@ from refl1d_ml.learning import registry
 from refl1d_ml.learning.cards import Card, clean_name
 from refl1d_ml.learning.dependencies import check_training_dependencies
 from refl1d_ml.learning.runtime import Network, Session
+from refl1d_ml.numerics.workers import Worker, WorkerError, wait_for_workers
 from refl1d_ml.options import check_is_problem
 from refl1d_ml.progress import show_progress
 from refl1d_ml.seeding.common.budget import TrainingBudget
 from refl1d_ml.seeding.lookup import in_memory_networks
-from refl1d_ml.seeding.train_subprocess import MessageCallback, run_in_subprocess
 
 logger = logging.getLogger(__name__)
 
 _TRAINABLE_NETS = ("regressor", "vae")
+_POLL_INTERVAL = 0.05  # seconds
 
 
 def train(
@@ -54,7 +63,7 @@ def train_network(
     seconds: float = 60.0,
     should_stop: Callable[[], bool] = lambda: False,
     seed: int = 0,
-    on_message: MessageCallback = show_progress,
+    on_message: Callable[[str], None] = show_progress,
 ) -> Card:
     """Train during a fit, in a subprocess, so that the fit's process never imports TensorFlow.
 
@@ -64,16 +73,45 @@ def train_network(
     """
     _check_options(net)
     _check_trainable(evaluator)
-    problem, budget = evaluator.problem, TrainingBudget.from_arguments(seconds / 60, seed)
-    script_directory = Path(getattr(problem, "path", None) or "script").resolve().parent
-    job = partial(_train_problem, problem, net, budget)
-    card, weights = run_in_subprocess(job, script_directory, should_stop, on_message)
+    budget = TrainingBudget.from_arguments(seconds / 60, seed)
+    card, weights = _train_in_worker(evaluator.problem, net, budget, should_stop, on_message)
     try:
         return registry.register(card, weights).card
     except InputError as error:
         logger.warning("%s The network is used for this run, but not stored.", error)
         in_memory_networks.append(Network(card, Session(weights)))
         return card
+
+
+def _train_in_worker(
+    problem: Any, net: str, budget: TrainingBudget, should_stop: Callable[[], bool], on_message: Callable[[str], None]
+) -> tuple[Card, bytes]:
+    try:
+        serialized_job = cloudpickle.dumps(partial(_train_problem, problem, net, budget))
+    except Exception as error:  # A script's own objects can raise any exception.
+        raise InputError(f"The problem cannot be pickled for training ({error}). Use `refl1d-ml train`.") from error
+    script_directory = Path(getattr(problem, "path", None) or "script").resolve().parent
+    try:
+        with ExitStack() as stack:
+            worker = Worker(partial(_run_job, serialized_job, script_directory), is_forked=False, is_silent=True)
+            stack.callback(worker.stop)
+            while not should_stop():
+                if wait_for_workers([worker], _POLL_INTERVAL):
+                    if not isinstance(message := worker.receive(), logging.LogRecord):
+                        return message
+                    on_message(message.getMessage())
+    except (WorkerError, OSError) as error:
+        raise InputError(f"Training failed: {error}") from error
+    raise InputError("Training was stopped before it finished.")
+
+
+def _run_job(serialized_job: bytes, script_directory: Path, connection: Connection) -> None:
+    """In the worker. Sends the log records, and then the result."""
+    sys.path.append(str(script_directory))  # The problem may refer to modules beside its script.
+    package_logger = logging.getLogger("refl1d_ml")
+    package_logger.addHandler(QueueHandler(SimpleNamespace(put_nowait=connection.send)))
+    package_logger.setLevel(logging.INFO)
+    connection.send(pickle.loads(serialized_job)())
 
 
 def _check_options(net: str) -> None:
