@@ -288,6 +288,8 @@ def test_table_is_joined_to_frames(tmp_path, text):
         ("500_0 500_1 501_0", "run,slice,T\n500,1,6\n501,0,7\n500,0,5", [5, 6, 7], "'run' and 'slice'"),
         ("r_0 r_1 r_2", "time,T\n1,5\n2,6\n3,7", [5, 6, 7], "row order"),
         ("r_0 r_1 r_2", "run time,T\n0,5\n2,6\n4,7", [5, 6, 7], "row order"),
+        ("film_3K film_5K film_9K", "run,T\n1,3.1\n2,5.1\n3,9.1", [3.1, 5.1, 9.1], "row order"),
+        ("film_3K film_5K", "T\n5\n3", [3, 5], "'T'"),
         ("a_300 b_300", "T\n300\n310", [300, 310], "row order"),
     ],
 )
@@ -297,6 +299,12 @@ def test_table_is_joined_by_numbers_in_the_file_names(tmp_path, names, text, exp
     rows, description = read_metadata_table(tmp_path / "table.csv").join(tasks)
     assert [row.get("T") for row in rows] == expected
     assert join in description
+
+
+def test_continuous_log_is_not_joined_by_its_times(tmp_path):
+    (tmp_path / "table.csv").write_text("time,T\n" + "".join(f"{time},300\n" for time in range(500)))
+    with pytest.raises(InputError, match="500 rows for 2 results"):
+        read_metadata_table(tmp_path / "table.csv").join([Task(Path("101.dat")), Task(Path("102.dat"))])
 
 
 @pytest.mark.parametrize("separator", [",", ";", "\t", " "])

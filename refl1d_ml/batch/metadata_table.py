@@ -24,6 +24,7 @@ _MAX_TITLE_LINES = 100
 _SAMPLE_LINE_COUNT = 10
 _FILE_COLUMN = re.compile(r"(data[ _]?)?(file[ _]?(name)?|name|path|input)", re.IGNORECASE)
 _RUN_COLUMN = re.compile(r"run(?![a-z]|.?time)|run.?(n|id)|scan(?![a-z]|.?(time|rate))|numor|file", re.IGNORECASE)
+_QUANTITY_COLUMN = re.compile(r"time|temp|^t$|[(\[/]", re.IGNORECASE)
 _NUMBER = re.compile(r"\d+(?:\.\d+)?")
 _TEXT_VALUE = re.compile(r"\d+[-:/.]\d.*|\S+\.[a-z]\w{1,4}|#?n/?a|none|-+", re.IGNORECASE)  # A time, a file or a gap
 _GROUPED_NUMBER = re.compile(r"([-+]?\d{1,3}(?:([,. '])\d{3})+)(?!\2)[.,](\d+)")  # 1,310.25 or 1.310,25
@@ -104,20 +105,15 @@ class MetadataTable:
         """The columns that match a number in the file names, such as the run's, each with that number by file."""
         fields: dict[int, dict[Path, float]] = {}  # By the number's index in the name, from either end.
         for path in paths:
-            numbers = _NUMBER.findall(path.stem)
-            for index in range(-len(numbers), len(numbers)):
-                fields.setdefault(index, {})[path] = float(numbers[index])
+            texts = _NUMBER.findall(path.stem)
+            for index in range(-len(texts), len(texts)):
+                fields.setdefault(index, {})[path] = float(texts[index])
         matches = []
         for column in self.columns:
-            values, is_labelled = {_get_number(row, column) for row in self.rows}, bool(_RUN_COLUMN.match(column))
+            values = {_get_number(row, column) for row in self.rows}
             for field in fields.values():
-                common = (expected := set(field.values())) & values
-                # A column of times or loads may contain some small numbers by chance.
-                is_specific = expected == values or sum(number >= 100 for number in common) > len(expected) / 2
-                # So may a number that all the names have, such as a year or a temperature.
-                is_key = (is_labelled or is_specific) if len(expected) > 1 else (is_labelled and is_specific)
-                if common and is_key:
-                    matches.append((is_labelled, len(common), column, field))
+                if _is_key_column(column, values, numbers := set(field.values())):
+                    matches.append((bool(_RUN_COLUMN.match(column)), len(values & numbers), column, field))
         columns: dict[str, dict[Path, float]] = {}
         for *_, column, field in sorted(matches, key=lambda match: match[:2], reverse=True):
             if field not in columns.values():
@@ -227,6 +223,17 @@ def _parse_cell(cell: str) -> Cell:
     except ValueError:
         return cell or None
     return number if math.isfinite(number) else None
+
+
+def _is_key_column(column: str, values: set[Cell], numbers: set[float]) -> bool:
+    """Whether `values` agree with the `numbers` in the file names more than a time or a load would by chance."""
+    common = numbers & values
+    large_count = sum(number >= 100 for number in common)
+    if _RUN_COLUMN.match(column):
+        return large_count > 0 or (len(numbers) > 1 and 2 * len(common) > min(len(numbers), len(values)))
+    # A long log of a quantity contains almost any number.
+    count = max(len(numbers), len(values)) if _QUANTITY_COLUMN.search(column) else len(numbers)
+    return len(numbers) > 1 and (numbers == values or 2 * large_count > count)
 
 
 def _get_number(row: dict[str, Cell], column: str) -> Cell:
