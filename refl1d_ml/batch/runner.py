@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import pickle
 import signal
 import threading
@@ -95,17 +94,10 @@ def _lock_directory(directory: Path, options: BatchOptions) -> Iterator[None]:
 @contextmanager
 def _interrupt_on_termination() -> Iterator[None]:
     """Treats the signals from a service manager or a closed terminal as Ctrl-C, unless the program handles them."""
-    process_id = os.getpid()
-
-    def handle_signal(number: int, frame: object) -> None:
-        if os.getpid() != process_id:  # A forked worker inherits the handler.
-            os._exit(128 + number)
-        raise KeyboardInterrupt
-
     with ExitStack() as stack:
         for number in signal.Signals if threading.current_thread() is threading.main_thread() else ():
             if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) is signal.SIG_DFL:
-                stack.callback(signal.signal, number, signal.signal(number, handle_signal))
+                stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         yield
 
 
