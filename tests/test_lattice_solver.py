@@ -1,6 +1,10 @@
 """The self-consistent field of EndTetheredPolymer against refl1d's equations and its solver."""
 
+import json
+import subprocess
+import sys
 from collections import OrderedDict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -38,7 +42,7 @@ def test_solution_is_the_one_that_refl1d_finds_from_its_own_start(arguments):
     for offset in np.linspace(1e-7, 0, 6):  # refl1d cuts layers out of its solution until the lattice is short enough
         expected = polymer.SCFcache(arguments[0] + offset, *arguments[1:], cache=cache)
     solution = tethered.compute_solutions(np.array([arguments]))[0]
-    count = round(1 / solution[0]) - 2
+    count = min(round(1 / solution[0]) - 2, len(expected))
     np.testing.assert_allclose(solution[1 : 1 + count], expected[:count], atol=3e-5)
 
 
@@ -63,11 +67,40 @@ def test_arguments_that_refl1d_rejects_give_nan():
     assert np.isnan(tethered.compute_solutions(arguments)).all()
 
 
-def test_fit_finds_the_true_values_and_restores_the_solver_of_refl1d():
-    solver, problem = polymer.SCFsolve, simulate_problem(LAYER_MODELS["tethered"]())
+def test_fit_finds_the_true_values_on_the_kernel():
+    problem = simulate_problem(LAYER_MODELS["tethered"]())
     true_chisq = problem.chisq()
     problem.setp(problem.bounds()[0])
     result = refl1d_ml.fit(problem, seed=1, threads=2)
     assert result.status == "settled" and result.chisq < 1.02 * true_chisq
     assert "slow_evaluator" not in [item.code for item in result.diagnostics]
-    assert polymer.SCFsolve is solver and problem.chisq() == pytest.approx(result.chisq)
+    assert problem.chisq() == pytest.approx(result.chisq)
+
+
+MODEL_SCRIPT = f"""
+import sys
+sys.path.append({str(Path(__file__).parent)!r})
+from layer_models import LAYER_MODELS, np, r
+
+experiment = LAYER_MODELS["tethered_with_free_chains"]()
+experiment.probe.R, experiment.probe.dR = np.loadtxt("curve.dat")
+problem = r.FitProblem(experiment)
+"""
+
+
+@pytest.mark.slow
+def test_new_process_computes_the_reported_chisq_from_the_exported_values(tmp_path):
+    def run_command(*options):
+        command = [sys.executable, "-m", "refl1d", "model.py", "--batch", *options]
+        return subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stdout
+
+    problem = simulate_problem(LAYER_MODELS["tethered_with_free_chains"]())
+    probe = problem.active_model.probe
+    np.savetxt(tmp_path / "curve.dat", [probe.R, probe.dR])
+    (tmp_path / "model.py").write_text(MODEL_SCRIPT)
+    run_command("--fit=ml", "--seed=1", "--export=out")
+    chisq = json.loads((tmp_path / "out/model-ml.json").read_bytes())["chisq"]
+    _, _, data, errors, theory, *_ = np.loadtxt(tmp_path / "out/model-1-refl.dat").T
+    assert np.sum(((data - theory) / errors) ** 2) / problem.dof == pytest.approx(chisq, rel=1e-6)
+    (line,) = [line for line in run_command("--pars=out/model.par", "--chisq").splitlines() if "chisq" in line]
+    assert float(line.split()[1].partition("(")[0]) == pytest.approx(chisq, abs=5e-3)  # it prints two decimals

@@ -13,18 +13,25 @@ from refl1d.sample import polymer
 import refl1d_ml
 from refl1d_ml.forward.factory import MAX_REFINEMENT, accelerate_reference, build_evaluator, build_reference_evaluator
 from refl1d_ml.forward.parameter_space import Q_SHIFT_UNIT
-from refl1d_ml.forward.profiles.tethered import warm_start_refl1d_solver
+from refl1d_ml.forward.profiles.tethered import compute_solutions
 from refl1d_ml.optimize import defect_correction
 
 RENDERED_MODELS = ["rendered_volume_profile", "rendered_functional_layers"]
 
 
 @pytest.fixture(autouse=True)
-def fix_lattice_size():
-    """The size of refl1d's lattice for EndTetheredPolymer otherwise depends on its earlier solutions."""
-    polymer._SCFcache_dict.clear()
-    with warm_start_refl1d_solver():
-        yield
+def fix_lattice_size(monkeypatch):
+    """refl1d's solution for EndTetheredPolymer, on the kernel's lattice. Its own size depends on earlier solutions."""
+
+    def solve_on_kernel_lattice(*arguments):
+        solution, bulk = compute_solutions(np.array([arguments[:6]]))[0], arguments[4]
+        count = round(1 / solution[0])
+        # In a poor solvent, the equations can have several solutions.
+        fractions = solve(*arguments) if bulk else polymer.SCFsolve(*arguments, phi0=solution[1 : 3 + count])
+        return np.append(np.append(fractions, [bulk] * count)[: count + 1], bulk)
+
+    solve = polymer.SCFcache
+    monkeypatch.setattr(polymer, "SCFcache", solve_on_kernel_lattice)
 
 
 @pytest.mark.parametrize("name", LAYER_MODELS)

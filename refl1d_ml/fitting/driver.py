@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from refl1d_ml.arrays import FloatArray
+from refl1d_ml.compat import clear_polymer_solutions
 from refl1d_ml.errors import InputError
 from refl1d_ml.fitting.assessment import assess_fit
 from refl1d_ml.fitting.estimate import get_chisq_per_nllf
@@ -25,7 +26,6 @@ from refl1d_ml.forward.partitioned_evaluator import (
     PartitionedEvaluator,
     build_partitioned_evaluator,
 )
-from refl1d_ml.forward.profiles.tethered import warm_start_refl1d_solver
 from refl1d_ml.forward.validation import check_degrees_of_freedom, check_problem
 from refl1d_ml.learning.dependencies import check_training_dependencies
 from refl1d_ml.numerics.compilation_message import report_compilation
@@ -52,7 +52,6 @@ class FitCallbacks:
 
 
 @limit_blas_threads()
-@warm_start_refl1d_solver()
 def fit(
     problem: Any,
     net: str | None = None,
@@ -95,6 +94,7 @@ def fit(
         settings.check_against(evaluator)
         with preserve_parameter_values(problem):
             result = _FitDriver(evaluator, settings, callbacks).run(starts, max_local_fits)
+    clear_polymer_solutions()  # for the export
     problem.setp(result.x)
     return result
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from refl1d_ml.arrays import FloatArray
+from refl1d_ml.compat import get_models
 from refl1d_ml.fitting.diagnostics import Diagnostic, DiagnosticCode, format_list
 from refl1d_ml.fitting.estimate import Estimate
-from refl1d_ml.forward.compat import get_models
 from refl1d_ml.forward.datasets import get_component_experiments, get_component_probes
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.partitioned_evaluator import rebuild_evaluator

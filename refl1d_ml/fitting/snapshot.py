@@ -9,6 +9,7 @@ from bumps.fitproblem import FitProblem
 from bumps.parameter import Variable
 
 from refl1d_ml.arrays import FloatArray
+from refl1d_ml.compat import clear_polymer_solutions
 from refl1d_ml.fitting.posterior import PosteriorSummary
 from refl1d_ml.forward.datasets import is_reflectometry
 from refl1d_ml.forward.evaluator import Evaluator
@@ -36,6 +37,7 @@ class Snapshot:
 def take_snapshot(problem: Any, solutions: Sequence[FloatArray]) -> Snapshot:
     """`solutions` are parameter values, the best first."""
     with preserve_parameter_values(problem):
+        clear_polymer_solutions()
         problem.setp(solutions[0])
         snapshot = Snapshot(
             parameters=read_parameters(problem), constraints=tuple(map(str, getattr(problem, "constraints", ())))

@@ -8,7 +8,7 @@ from bumps.fitproblem import FitProblem
 from refl1d.experiment import ExperimentBase
 
 from refl1d_ml.arrays import FloatArray, IntArray
-from refl1d_ml.forward.compat import get_models
+from refl1d_ml.compat import get_models
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from refl1d_ml.arrays import FloatArray
+from refl1d_ml.compat import clear_polymer_solutions, get_models
 from refl1d_ml.errors import InputError
 from refl1d_ml.forward.backends.cpu import CpuEvaluator
 from refl1d_ml.forward.backends.reference import FiniteDifferenceEvaluator, ScalarCostEvaluator
 from refl1d_ml.forward.backends.rendered_slabs import replace_reference_kernels
-from refl1d_ml.forward.compat import get_models
 from refl1d_ml.forward.datasets import (
     Dataset,
     get_component_experiments,
@@ -21,7 +21,6 @@ from refl1d_ml.forward.datasets import (
 )
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.parameter_space import ParameterSpace, preserve_parameter_values
-from refl1d_ml.forward.profiles.tethered import warm_start_refl1d_solver
 from refl1d_ml.forward.slab_map import SlabMap
 from refl1d_ml.forward.translate.experiments import translate_problem
 from refl1d_ml.forward.translate.expressions import UnsupportedModelError
@@ -39,7 +38,6 @@ ROUNDING_PROBE_STEP = 1e-10  # of the ranges: only rounding errors change R meas
 MAX_NOISE_FRACTION = 0.5  # of the data
 
 
-@warm_start_refl1d_solver()
 def build_evaluator(
     problem: Any,
     threads: int | None = None,
@@ -168,6 +166,7 @@ def _find_mismatch(evaluator: Evaluator) -> str | None:
     is_expensive = _count_reference_operations(evaluator) > MAX_VALIDATION_OPERATIONS
     for index in np.argsort(~is_feasible, kind="stable")[:max_count]:
         actual = evaluator.compute_residuals(points[index])
+        clear_polymer_solutions()
         problem.setp(space.denormalize(points[index]))
         expected = evaluator.compute_reference_residuals()
         if not np.isfinite(expected).all():

@@ -12,8 +12,8 @@ from bumps.parameter import FreeVariables, flatten
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
+from refl1d_ml import compat
 from refl1d_ml.arrays import BoolArray, FloatArray, IntArray
-from refl1d_ml.forward import compat
 
 MAX_JOINED_MODEL_COUNT = 4
 

@@ -10,9 +10,9 @@ import numpy as np
 from bumps.fitproblem import FitProblem
 
 from refl1d_ml.arrays import FloatArray, IntArray
+from refl1d_ml.compat import get_models
 from refl1d_ml.errors import InputError
 from refl1d_ml.forward.backends.base import BaseEvaluator
-from refl1d_ml.forward.compat import get_models
 from refl1d_ml.forward.datasets import is_reflectometry, read_datasets
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.factory import build_evaluator

@@ -3,6 +3,7 @@
 import numpy as np
 from bumps.dream.state import MCMCDraw
 
+from refl1d_ml.compat import append_generations
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.inference.posterior_sampling import PosteriorSamples
 from refl1d_ml.optimize.defect_correction import Minimum
@@ -16,10 +17,7 @@ def make_mcmc_state(evaluator: Evaluator, samples: PosteriorSamples, best: Minim
     values = space.denormalize(samples.points)
     values[-1, -1], costs[-1, -1] = space.denormalize(best.point), best.nllf
     state = MCMCDraw(length, length, 1, space.parameter_count, chain_count, Ncr=3, thinning=1)
-    for index in range(length):
-        has_moved = (values[index] != values[index - 1]).any(axis=1)
-        state._generation(chain_count, values[index], -costs[index], has_moved)
-    state._update(CR_weight=np.full(3, 1 / 3))
+    append_generations(state, values, -costs)
     state.labels, state.title, state.portion = list(space.labels), getattr(problem, "name", None), 1.0
     if hasattr(problem, "derive_vars"):
         state.set_derived_vars(problem.derive_vars[0], labels=problem.derive_vars[1])

@@ -10,6 +10,7 @@ import numpy as np
 from refl1d.probe.probe import OversampledRegion
 
 from refl1d_ml.arrays import FloatArray
+from refl1d_ml.compat import update_calculation_grid
 from refl1d_ml.errors import InputError
 
 DEFAULT_MAX_THICKNESS = 10_000.0  # Å
@@ -40,10 +41,7 @@ def oversample_probe(probe: Any, max_thickness: float = DEFAULT_MAX_THICKNESS) -
         component.critical_edge = _keep_grid
     owner = probe if probe.polarized else components[0]
     owner.oversampled_regions = regions
-    if probe.polarized:
-        owner._calculate_union()
-    else:
-        owner._apply_oversamplings()
+    update_calculation_grid(owner)
 
 
 def _keep_grid(*arguments: Any, **options: Any) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 
 from bumps.parameter import Parameter
 from refl1d.probe import NeutronProbe, PolarizedNeutronProbe, PolarizedQProbe, Probe, ProbeSet, QProbe, XrayProbe
-from refl1d.probe.probe import _get_oversampled_values
 
 from refl1d_ml.arrays import FloatArray
+from refl1d_ml.compat import set_calculation_grid, update_calculation_grid
 from refl1d_ml.errors import InputError
 from refl1d_ml.measurements.single_state import SingleStateProbe
 
@@ -39,9 +39,9 @@ def _attach_offset(probe: Any, offset: Parameter) -> Any:
     if isinstance(probe, ProbeSet):
         shifted.probes = [_attach_offset(component, offset) for component in probe.probes]
     elif isinstance(probe, PolarizedNeutronProbe):
-        for spin, component in zip(probe._xs_names, probe.xs, strict=True):
+        for spin, component in zip(("mm", "mp", "pm", "pp"), probe.xs, strict=True):
             setattr(shifted, spin, None if component is None else _attach_offset(component, offset))
-        shifted._union_cache_key = None
+        update_calculation_grid(shifted)
     else:
         if type(probe) is QProbe:
             shifted.Qo = vars(shifted).pop("Q")
@@ -85,9 +85,7 @@ class ShiftedQProbe(_ShiftedComponent, QProbe):
         self.Qo = measured_q
 
     def _apply_oversamplings(self) -> None:
-        self._calc_Q = _get_oversampled_values(
-            self.Qo, self.dQ, self.oversampling, self.oversampling_seed, self.oversampled_regions
-        )
+        set_calculation_grid(self, self.Qo)
 
 
 @dataclass(init=False)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from refl1d_ml.batch.job import JobResult, Task, compute_digest
+from refl1d_ml.compat import get_models
 from refl1d_ml.errors import InputError
-from refl1d_ml.forward.compat import get_models
 from refl1d_ml.forward.datasets import get_component_probes, get_probe_array
 from refl1d_ml.plots.proximity import draw_fits
 from refl1d_ml.proximity.hypotheses import find_separate_models

@@ -7,8 +7,8 @@ from bumps.parameter import unique
 from refl1d.sample.magnetism import Magnetism
 
 from refl1d_ml.arrays import FloatArray, IntArray
+from refl1d_ml.compat import get_models
 from refl1d_ml.errors import InputError
-from refl1d_ml.forward.compat import get_models
 from refl1d_ml.forward.datasets import get_component_experiments, get_component_probes, is_reflectometry
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.expression_map import compile_expressions

@@ -17,7 +17,7 @@ from refl1d.sample.magnetism import Magnetism
 from refl1d.sample.material import SLD, ProbeCache
 from scipy.special import eval_legendre
 
-from refl1d_ml.forward.compat import get_models
+from refl1d_ml.compat import get_active_model_index, get_models
 from refl1d_ml.forward.datasets import get_component_experiments
 from refl1d_ml.proximity.hypotheses import contains_layer, find_layer, find_model_indices, is_fitted, is_testable
 from refl1d_ml.proximity.layers import find_layer_index, find_magnetic_spans, get_formula
@@ -85,7 +85,7 @@ def augment_problem(problem: Any, name: str, tested_indices: list[int]) -> Augme
             experiment.sample = Stack(layers)
         if hasattr(model, "parts"):
             model.samples = [experiment.sample for experiment in model.parts]
-    problem.freevars.set_model(problem._active_model_index)
+    problem.freevars.set_model(get_active_model_index(problem))
     problem.model_reset()
     problem.model_update()
     amplitudes = {kind: list(by_name.values()) for kind, by_name in builder.amplitudes.items()}

@@ -8,12 +8,12 @@ limit, so those of gross errors are included only if the data indicate them.
 from collections.abc import Collection, Iterable
 from copy import copy
 from enum import StrEnum
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from refl1d_ml.arrays import FloatArray, IntArray
+from refl1d_ml.compat import compute_unsmeared_reflectivity
 from refl1d_ml.fitting.resolution_checks import oversample_problem, preserve_probes
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.parameter_space import preserve_parameter_values
@@ -107,30 +107,14 @@ def _compute_smeared_curves(
         if is_converged:
             oversample_problem(problem, values)
         for model_index, model in enumerate(problem.models):  # iterating sets each model's free variables
-            probes = [dataset.probe for dataset in evaluator.datasets if dataset.model_index == model_index]
-            for probe, (nodes, r) in zip(probes, _record_unsmeared_curves(model, probes), strict=True):
+            nodes, reflectivity = compute_unsmeared_reflectivity(model)
+            for dataset in (item for item in evaluator.datasets if item.model_index == model_index):
+                probe = dataset.probe
+                r = reflectivity if dataset.cross_section is None else reflectivity[dataset.cross_section]
                 shifted_nodes = nodes - evaluator.space.get_q_shift(point) * (-1 if probe.back_reflectivity else 1)
                 rows = [_scale_resolution(probe, factor).apply_beam(shifted_nodes, r)[1] for factor in factors]
                 curves.append(np.array(rows)[:, np.argsort(probe.Q, kind="stable")])
     return np.hstack(curves)
-
-
-def _record_unsmeared_curves(model: Any, probes: list[Any]) -> list[tuple[FloatArray, FloatArray]]:
-    """The Q nodes and R that `model` passes to each of its single-curve `probes`. No public method returns these."""
-    curves = []
-
-    def record(probe: Any, nodes: FloatArray, r: FloatArray, *arguments: Any, **options: Any) -> Any:
-        curves.append((nodes, r))
-        return type(probe).apply_beam(probe, nodes, r, *arguments, **options)
-
-    for probe in probes:
-        probe.apply_beam = partial(record, probe)
-    model.update()
-    model.reflectivity()
-    for probe in probes:
-        vars(probe).pop("apply_beam", None)
-    # A subclass of `Experiment` may apply the resolution itself. Its terms are then dropped.
-    return curves if len(curves) == len(probes) else [(probe.Q, np.nan * probe.Q) for probe in probes]
 
 
 def _scale_resolution(probe: Any, factor: float) -> Any:

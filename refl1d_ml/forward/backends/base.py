@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from refl1d_ml.arrays import BoolArray, FloatArray, IntArray
+from refl1d_ml.compat import clear_polymer_solutions
 from refl1d_ml.forward.datasets import Dataset
 from refl1d_ml.forward.parameter_space import ParameterSpace
 from refl1d_ml.forward.prior import Prior
@@ -114,6 +115,7 @@ class BaseEvaluator(ABC):
         return self._read_reference_residuals()
 
     def compute_reference_nllf(self, point: FloatArray) -> float:
+        clear_polymer_solutions()
         # bumps logs a traceback for each point at which the model raises, and returns an infinite cost.
         logger, is_relevant = logging.getLogger(), lambda record: record.module != "fitproblem"
         logger.addFilter(is_relevant)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from refl1d_ml.arrays import FloatArray
+from refl1d_ml.compat import get_models
 from refl1d_ml.forward.backends.kernels.passes import compute_beam_outputs
-from refl1d_ml.forward.compat import get_models
 from refl1d_ml.forward.tables import ModelTables
 
 

@@ -7,10 +7,10 @@ import numpy as np
 from bumps.fitproblem import FitProblem
 
 from refl1d_ml.arrays import FloatArray
+from refl1d_ml.compat import get_models
 from refl1d_ml.forward.backends.base import BaseEvaluator
 from refl1d_ml.forward.backends.scalar_black_box import ScalarBlackBox
 from refl1d_ml.forward.backends.secant_fits import run_secant_fits
-from refl1d_ml.forward.compat import get_models
 from refl1d_ml.forward.datasets import Dataset
 from refl1d_ml.forward.local_fits import LocalFits
 from refl1d_ml.forward.parameter_space import ParameterSpace

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from refl1d_ml import compat
 from refl1d_ml.arrays import FloatArray
-from refl1d_ml.forward import compat
 from refl1d_ml.forward.backends.kernels import parratt_polarized, parratt_scalar
 from refl1d_ml.forward.backends.kernels.parratt_common import PACKED_PASS, PACKED_SLAB
 from refl1d_ml.forward.backends.kernels.passes import allocate_workspace

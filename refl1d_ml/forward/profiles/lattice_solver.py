@@ -21,6 +21,7 @@ ARGUMENT_COUNT = 6
 CHI, SURFACE_CHI, DISPERSITY, GRAFTING, BULK, LENGTH = range(ARGUMENT_COUNT)
 # refl1d's lattice has 5 to 10 layers within this tolerance of φ_b, depending on its earlier solutions.
 BULK_TOLERANCE, BULK_LAYER_COUNT = 1e-6, 7
+MIN_LAYER_COUNT = 30  # of refl1d's lattice in a new process, which derives it from a solution for 50 segments
 MAX_LAYER_COUNT = 2000
 MAX_PROPAGATOR_SIZE = 5_000_000  # layers × segments; five such arrays take 200 MB
 TOLERANCE = 1e-9
@@ -249,7 +250,7 @@ def solve_lattice(
     layer_count = size
     while layer_count and abs(rows[DENSITY, layer_count] - bulk) < BULK_TOLERANCE:
         layer_count -= 1
-    values[slot + 1] = 1 / (layer_count + BULK_LAYER_COUNT - 2)
+    values[slot + 1] = 1 / (max(layer_count + BULK_LAYER_COUNT - 1, MIN_LAYER_COUNT) - 1)
     for z in range(1, count):
         values[slot + 1 + z] = rows[DENSITY, z] if z <= size else bulk
     factored_size = _factor_jacobian(lattice, arguments, 0.0, NEGLIGIBLE_FRACTION) if column_count else 0

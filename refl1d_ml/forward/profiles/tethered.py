@@ -1,14 +1,10 @@
 """The volume fraction of refl1d's EndTetheredPolymer, from `lattice_solver`."""
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise, product
-from typing import Any
 
 import numpy as np
-from refl1d.sample import polymer
 
 from refl1d_ml.arrays import FloatArray
 from refl1d_ml.forward.profiles import lattice_solver
@@ -19,8 +15,6 @@ from refl1d_ml.forward.tape.program import Program
 from refl1d_ml.forward.tape.recorder import Node, Tape, Value
 
 MIN_SURROGATE_FRACTION = 1e-5  # a surrogate ends with the last layer that differs from the bulk by this
-REFL1D_TOLERANCE = 6e-6  # of the largest residual, in SciPy's newton_krylov
-_solve_in_refl1d, _patch_lock, _patch_count = polymer.SCFsolve, threading.Lock(), 0
 
 
 class TetheredChains(Profile):
@@ -94,43 +88,3 @@ def _build_program(is_rounded: bool) -> Program:
     arguments = [tape.record_input(index, 0.0, 1.0) for index in range(lattice_solver.ARGUMENT_COUNT)]
     record_solution(tape, arguments, lattice_solver.MAX_LAYER_COUNT, is_rounded)
     return tape.build_program()
-
-
-@contextmanager
-def warm_start_refl1d_solver() -> Iterator[None]:
-    """Start refl1d's solver from this one's solution, in place of its nearest earlier one.
-
-    It iterates only if refl1d's own equations do not hold there. refl1d's profile depends on the size of the lattice
-    that it starts from, so this also makes its χ² a function of the parameters alone.
-    """
-    global _patch_count
-    with _patch_lock:
-        if (_patch_count := _patch_count + 1) == 1:
-            polymer.SCFsolve = _solve_with_warm_start
-    try:
-        yield
-    finally:
-        with _patch_lock:
-            if (_patch_count := _patch_count - 1) == 0:
-                polymer.SCFsolve = _solve_in_refl1d
-
-
-def _solve_with_warm_start(*arguments: float, **options: Any) -> Any:
-    if len(arguments) == lattice_solver.ARGUMENT_COUNT:
-        chi, surface_chi, dispersity, grafting, bulk, length = arguments
-        # refl1d's lattice ends at a second wall, which repels free chains.
-        rows = np.array([arguments, (chi, 0.0, dispersity, 0.0, bulk, length)][: 1 + (bulk > 0)], float)
-        if np.isfinite(solutions := compute_solutions(rows)).all():
-            near, *far = (row[1 : 3 + round(1 / row[0])] for row in solutions)
-            for fractions in far:
-                # refl1d ends the profile at the last layer near phi_b, which must not be a crossing at that wall.
-                excess = fractions[: -lattice_solver.BULK_LAYER_COUNT][::-1] - bulk
-                excess = np.copysign(np.maximum(np.abs(excess), 1.01 * lattice_solver.BULK_TOLERANCE), excess)
-                near = np.append(near, bulk + excess)
-            residuals = polymer.SCFeqns(
-                near, chi, surface_chi, grafting, length, polymer.SZdist(dispersity, length), bulk
-            )
-            if np.abs(residuals).max() < REFL1D_TOLERANCE:
-                return near.copy()
-            options["phi0"] = near
-    return _solve_in_refl1d(*arguments, **options)

@@ -13,8 +13,8 @@ from bumps.parameter import Calculation, Comparisons, Constant, Expression, Para
 from refl1d.sample.flayer import FunctionalMagnetism, FunctionalProfile
 from refl1d.sample.layers import Stack
 
+from refl1d_ml import compat
 from refl1d_ml.arrays import FloatArray
-from refl1d_ml.forward import compat
 from refl1d_ml.forward.parameter_space import Q_SHIFT_UNIT, ParameterSpace
 from refl1d_ml.forward.prior import Prior
 from refl1d_ml.forward.profiles.formula import Formula

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from refl1d.sample import material
 
-from refl1d_ml.forward import compat
+from refl1d_ml import compat
 from refl1d_ml.forward.tape.recorder import Value
 from refl1d_ml.forward.translate.expressions import ExpressionTranslator
 

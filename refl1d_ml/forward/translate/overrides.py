@@ -4,18 +4,9 @@ from typing import Any
 
 from refl1d.experiment import Experiment, MixedExperiment
 
+from refl1d_ml.compat import COST_METHOD_NAMES
 from refl1d_ml.forward.datasets import get_component_experiments, get_component_probes
 from refl1d_ml.forward.translate.expressions import UnsupportedModelError
-
-_OVERRIDABLE_METHODS = (
-    "nllf",
-    "residuals",
-    "reflectivity",
-    "_reflamp",
-    "_render_slabs",
-    "apply_beam",
-    "_apply_resolution",
-)
 
 
 def check_no_overrides(model: Any, is_approximate: bool = False) -> None:
@@ -32,7 +23,7 @@ def check_no_overrides(model: Any, is_approximate: bool = False) -> None:
         raise UnsupportedModelError("a MixedExperiment with coherent=True")
     probes = [probe for _, probe in get_component_probes(model.probe)]
     for item in (model, *get_component_experiments(model), model.probe, *probes):
-        for name in _OVERRIDABLE_METHODS:
+        for name in COST_METHOD_NAMES:
             module_name = getattr(getattr(item, name, None), "__module__", "")
             if hasattr(item, name) and not str(module_name).startswith(("refl1d.", "refl1d_ml.")):
                 raise UnsupportedModelError(f"the overridden method {type(item).__name__}.{name}()")

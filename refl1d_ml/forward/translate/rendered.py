@@ -9,8 +9,8 @@ from bumps.parameter import Variable, flatten
 from refl1d.profile import Microslabs
 from refl1d.sample.material import SLD
 
+from refl1d_ml import compat
 from refl1d_ml.arrays import FloatArray
-from refl1d_ml.forward import compat
 from refl1d_ml.forward.tape.recorder import Node, Value
 from refl1d_ml.forward.translate.expressions import UnsupportedModelError, find_constant, list_variables
 from refl1d_ml.forward.translate.slabs import MagneticProfile, Slab

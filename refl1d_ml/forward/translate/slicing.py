@@ -10,8 +10,8 @@ import numpy as np
 from refl1d.experiment import Experiment
 from scipy.ndimage import convolve1d
 
+from refl1d_ml import compat
 from refl1d_ml.arrays import FloatArray
-from refl1d_ml.forward import compat
 from refl1d_ml.forward.profiles import slices
 from refl1d_ml.forward.profiles.slices import MIN_THICKNESS, Profile
 from refl1d_ml.forward.tape.recorder import Node, Tape, Value, minimum
