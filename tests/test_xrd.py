@@ -12,14 +12,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from xrd_frames import DETECTOR, TI64, WAVELENGTH, make_frame, make_parameters, run_xrd_command, write_poni
+from xrd_frames import DETECTOR, TI64, WAVELENGTH, make_fcc, make_frame, make_parameters, run_xrd_command, write_poni
 
 import refl1d_ml
 from refl1d_ml.cli.main import main
 from refl1d_ml.errors import InputError
 from refl1d_ml.xrd import predict, stacks
 from refl1d_ml.xrd.cake import Grid, PatternRejectedError
-from refl1d_ml.xrd.crystallography import Crystal, make_bcc, make_hcp
+from refl1d_ml.xrd.crystallography import make_bcc, make_hcp
 from refl1d_ml.xrd.estimator import find_estimators
 from refl1d_ml.xrd.geometry import import_extra
 from refl1d_ml.xrd.indexing import index_rings
@@ -197,10 +197,6 @@ def test_blank_frames_and_wrong_geometries_are_refused(frame, poni, tmp_path):
     assert predict(frame, poni, flip=True).status == "refused"
     for factor in (0.5, 0.9, 0.95, 1.05, 1.1, 1.41):
         assert predict(frame, write_poni(tmp_path, factor)).status == "refused", factor
-
-
-def make_fcc(a, atoms):
-    return Crystal(a, a, False, ((atoms, ((0, 0, 0), (0, 0.5, 0.5), (0.5, 0, 0.5), (0.5, 0.5, 0))),))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ import pytest
 from xrd_frames import DETECTOR, TI64, make_frame, make_parameters, write_poni
 
 from refl1d_ml.xrd import predict
-from refl1d_ml.xrd.bad_pixels import clean_frame
 from refl1d_ml.xrd.cake import Grid
 from refl1d_ml.xrd.integration import Frame
 from refl1d_ml.xrd.linearity import restore_clipped_background
@@ -82,12 +81,13 @@ def test_uncertainty_grows_with_saturation(poni):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_saturation_is_detected_at_any_level(seed):
+def test_saturation_is_detected_at_any_level(seed, poni):
     rng, frame = np.random.default_rng(seed), make_frame(0.6)
     level = round(get_level(frame, 10 ** rng.uniform(-2, 0)))
     saturated = np.minimum(frame, level)
     saturated[5, 5:200:20] = 10 * level  # Hot pixels.
-    detected, expected = set(clean_frame(saturated, None).saturated_indices), set(np.flatnonzero(frame >= level))
+    cleaned = Frame(saturated, poni.read_bytes()).get_pixels(Grid.for_alloy(TI64)).cleaned
+    detected, expected = set(cleaned.saturated_indices), set(np.flatnonzero(frame >= level))
     assert detected <= expected
     assert len(detected) > 0.98 * len(expected)
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from refl1d_ml.xrd import Alloy
+from refl1d_ml.xrd.crystallography import Crystal
 from refl1d_ml.xrd.simulation.detector import Detector, simulate_frame
 from refl1d_ml.xrd.simulation.parameters import Beam, Phase, SimulationParameters
 
@@ -16,6 +17,10 @@ WAVELENGTH = 0.15
 DETECTOR = replace(
     Detector.from_q_max(6.5, WAVELENGTH, 800), poni=(0.19, 0.22), module_counts=(6, 3), gap_fraction=0.04
 )
+
+
+def make_fcc(a, atoms):
+    return Crystal(a, a, False, ((atoms, ((0, 0, 0), (0, 0.5, 0.5), (0.5, 0, 0.5), (0.5, 0.5, 0))),))
 
 
 def make_parameters(beta_fraction=0.3, beta_a=3.23):

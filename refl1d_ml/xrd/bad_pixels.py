@@ -7,19 +7,21 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import pdtrc
 
 from refl1d_ml.arrays import BoolArray, FloatArray, IntArray
 from refl1d_ml.numerics.jit import compiled, inlined
+from refl1d_ml.xrd.geometry import PixelMap
 
 _SAMPLING_STRIDE = 101
 _MIN_FLOOR_FRACTION = 0.02
 _TOP_PIXEL_COUNT = 50
 _HOT_TO_MEDIAN_RATIO = 10
 _NEIGHBOR_OFFSETS = np.array([(0, 1), (0, -1), (1, 0), (-1, 0)])
-_PERIMETER_OFFSETS = np.array(
-    [(row, column) for row in range(-3, 4) for column in range(-3, 4) if 3 in (abs(row), abs(column))]
-)
+_WINDOW_OFFSETS = np.array([(row, column) for row in range(-3, 4) for column in range(-3, 4)])
+_PERIMETER_OFFSETS = _WINDOW_OFFSETS[np.abs(_WINDOW_OFFSETS).max(axis=1) == 3]
 _HOT_TO_NEIGHBOR_RATIO, _HOT_TO_PERIMETER_RATIO = 6, 30
+_BAND_BIN_COUNT, _SHARP_SPOT_P_VALUE, _MAX_SPOT_TO_MEDIAN_RATIO = 8, 1e-6, 30
 
 # Relative widths of the pile-up at the saturation level. Dark and flat-field corrections give it a width.
 _PLATEAU_WIDTHS = (0.0, 0.2, 0.15, 0.1, 0.06, 0.03)
@@ -53,7 +55,7 @@ class CleanedCounts:
         return bool(len(positive) and positive[len(positive) // 50] == positive[0])
 
 
-def clean_frame(frame: NDArray[Any], mask: BoolArray | None) -> CleanedCounts:
+def clean_frame(frame: NDArray[Any], mask: BoolArray | None, pixel_map: PixelMap) -> CleanedCounts:
     with np.errstate(over="ignore"):
         counts = frame.astype(np.float32, order="C").ravel()
     full_scale = np.iinfo(frame.dtype).max if frame.dtype.kind in "iu" else np.inf
@@ -76,8 +78,12 @@ def clean_frame(frame: NDArray[Any], mask: BoolArray | None) -> CleanedCounts:
     median, upper = positive[[len(positive) // 2, int(0.99 * len(positive))]].tolist()
     hot_threshold = _HOT_TO_MEDIAN_RATIO * median
     threshold = min(hot_threshold, 0.5 * (median + upper), 0.9 * upper)
-    bright_indices, values, hot_indices = _find_bright_pixels(counts, frame.shape[1], threshold, hot_threshold)
-    counts[hot_indices] = np.nan
+    bright_indices, hot_indices = _find_bright_pixels(counts, frame.shape[1], threshold, hot_threshold)
+    is_spot = _find_spots(counts, frame.shape[1], hot_indices, hot_threshold)
+    is_spot[~is_spot] = _find_sharp_spots(counts, hot_indices[~is_spot], pixel_map)
+    bright_indices = np.append(bright_indices, hot_indices[is_spot])
+    values = counts[bright_indices]
+    counts[hot_indices[~is_spot]] = np.nan
     level = find_plateau(values)
     if level and not ((counts > _MIN_FLANK_RATIO * level) & (counts < level)).any():
         # A plateau without flanks marks gaps, such as a full-scale value after a conversion to float.
@@ -165,14 +171,11 @@ def _exceeds_neighbors(counts: FloatArray, index: int, offsets: IntArray, limit:
 @compiled
 def _find_bright_pixels(
     counts: FloatArray, column_count: int, threshold: float, hot_threshold: float
-) -> tuple[IntArray, FloatArray, IntArray]:
-    """The indices and the values of the pixels above `threshold` that are not hot, and the indices of the hot ones.
-
-    Hot pixels are isolated maxima or small clusters. A grain's spot is wider, or lies on a ring.
-    """
+) -> tuple[IntArray, IntArray]:
+    """The indices of the pixels above `threshold`: first the others, then the isolated maxima and small clusters."""
     neighbors = _NEIGHBOR_OFFSETS[:, 0] * column_count + _NEIGHBOR_OFFSETS[:, 1]
     perimeter = _PERIMETER_OFFSETS[:, 0] * column_count + _PERIMETER_OFFSETS[:, 1]
-    indices, values = np.empty(len(counts), np.int32), np.empty(len(counts), np.float32)
+    indices = np.empty(len(counts), np.int32)
     bright_count, hot_start = 0, len(counts)  # The hot pixels fill `indices` from the end.
     for index in range(len(counts)):
         if counts[index] > threshold:
@@ -184,9 +187,32 @@ def _find_bright_pixels(
                 hot_start -= 1
                 indices[hot_start] = index
             elif counts[index] < np.inf:
-                indices[bright_count], values[bright_count] = index, counts[index]
+                indices[bright_count] = index
                 bright_count += 1
-    return indices[:bright_count], values[:bright_count], indices[hot_start:]
+    return indices[:bright_count], indices[hot_start:]
+
+
+def _find_spots(counts: FloatArray, column_count: int, indices: IntArray, hot_threshold: float) -> BoolArray:
+    """Which isolated maxima are spots of large grains. Their flanks descend to the background; a hot pixel has none."""
+    neighbors, perimeter, window = (
+        np.nan_to_num(counts.take(indices[:, None] + offsets @ (column_count, 1), mode="clip"), posinf=0)
+        for offsets in (_NEIGHBOR_OFFSETS, _PERIMETER_OFFSETS, _WINDOW_OFFSETS)
+    )
+    background = perimeter.max(axis=1, keepdims=True).clip(hot_threshold / _HOT_TO_MEDIAN_RATIO)
+    limit = np.minimum(hot_threshold + _HOT_TO_PERIMETER_RATIO * background, counts[indices, None] / 2)
+    has_flank = ((window > 2 * background) & (window < limit)).any(axis=1)
+    return has_flank & (_HOT_TO_PERIMETER_RATIO * neighbors.max(axis=1) > counts[indices])
+
+
+def _find_sharp_spots(counts: FloatArray, indices: IntArray, pixel_map: PixelMap) -> BoolArray:
+    """Spots within one pixel have no flanks either, but unlike hot pixels they recur in the sectors of a ring."""
+    grid, cells = pixel_map.grid.oversampled, pixel_map.cell_indices[indices]
+    occupied_bands = np.unique(cells[cells >= 0] // _BAND_BIN_COUNT) % (grid.bin_count // _BAND_BIN_COUNT)
+    band_sizes = pixel_map.totals[1].reshape(grid.sector_count, -1, _BAND_BIN_COUNT).sum(axis=(0, 2))
+    expected = (len(occupied_bands) + 1) * (band_sizes + 1) / (band_sizes + 1).sum()
+    is_ring = pdtrc(np.bincount(occupied_bands, minlength=len(expected)) - 1, expected) < _SHARP_SPOT_P_VALUE
+    on_rings = counts[indices[(cells >= 0) & is_ring[cells % grid.bin_count // _BAND_BIN_COUNT]]]
+    return counts[indices] < (_MAX_SPOT_TO_MEDIAN_RATIO * np.median(on_rings) if len(on_rings) else 0)
 
 
 def _find_floor(sample: FloatArray) -> float:

@@ -18,7 +18,7 @@ from refl1d_ml.xrd.stacks import Stack, inspect_stack, open_stack
 
 _PICTURE_DIRECTORY = "pictures"
 # Increment it when the corrections or the checks around the network change, so that stored rows are recomputed.
-_METHOD_VERSION = 2
+_METHOD_VERSION = 3
 
 
 class _StackCache:

@@ -60,6 +60,9 @@ class Grid:
         """Fractional bin indices, which are integers at the bin centers."""
         return np.log(np.maximum(q, 1e-9) / float(self.q_min)) / self.log_step - 0.5
 
+    def compute_q(self, bin_positions: FloatArray) -> FloatArray:
+        return self.q_min * np.exp(self.log_step * (bin_positions + 0.5))
+
     def compute_cell_indices(self, q: FloatArray, azimuth: FloatArray) -> IntArray:
         """Indices into a flattened (sector, bin) array; -1 outside the range of q."""
         bins = np.rint(self.compute_bin_positions(q)).astype(np.int32)

@@ -12,8 +12,9 @@ from refl1d_ml.errors import InputError
 from refl1d_ml.learning import registry
 from refl1d_ml.learning.cards import Card
 from refl1d_ml.learning.runtime import Session
-from refl1d_ml.xrd.cake import Grid, Histogram, PatternRejectedError
+from refl1d_ml.xrd.cake import SECTOR_COUNT, Grid, Histogram, PatternRejectedError
 from refl1d_ml.xrd.crystallography import Alloy, Lattice
+from refl1d_ml.xrd.direct_comparison import combine_estimates, compare_ring_intensities
 from refl1d_ml.xrd.geometry import load_geometry
 from refl1d_ml.xrd.indexing import compute_scale_error, index_rings, list_log_scales
 from refl1d_ml.xrd.integration import Frame, Pattern, Table
@@ -36,8 +37,7 @@ _MODEL_LOG_STD = 0.1  # The errors that the simulator lacks: see docs/xrd.md.
 _SATURATION_LOG_STD = 0.4  # Per fraction of the ring intensity that was restored.
 _CLIPPING_LOG_STD = 0.5  # Likewise.
 _NONLINEARITY_LOG_STD = 1.5  # Per deviation of the Wilson plot's exponent from 1 that its error does not explain.
-_PROFILE_LOG_STD = 0.1  # Per scatter of the Wilson plot, for a 1-D pattern, which may cover only a part of each ring.
-_PROFILE_NETWORK_FACTOR = 1.3
+_PROFILE_NETWORK_FACTOR = 1.3  # For a 1-D pattern, which may cover only a part of each ring.
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Prediction:
     status: str
     """"ok" or "refused"."""
     message: str
-    """The cause of a refusal, or the defects that were corrected."""
+    """The cause of a refusal, or else any saturation, coarse grains, other rings and unusual lattice constants."""
     network: str
     lattice: Lattice
     alloy: Alloy = field(repr=False)
@@ -87,8 +87,10 @@ class Estimator:
     def _predict(self, pattern: Pattern) -> Prediction:
         histogram, log_stds, notes = self._integrate(pattern)
         indexing = index_rings(histogram.cake, self.alloy)
-        refined, intensities = refine_rings(histogram, self.alloy, indexing.candidate)
-        wilson_fit = intensities.fit_wilson_plot()
+        refined, intensities = refine_rings(histogram, self.alloy, indexing)
+        sector_count = len(pattern.intensity) if isinstance(pattern, Table) else SECTOR_COUNT
+        direct = compare_ring_intensities(intensities, sector_count, indexing.impurity)
+        wilson_fit = intensities.fit_wilson_plot(direct.ring_variances * (sector_count > 1))
         check_wilson_plot(wilson_fit)
         if self.card.kind == features.CAKE_KIND:
             cakes = map(histogram.make_cake, list_log_scales(refined, self.alloy))
@@ -103,9 +105,10 @@ class Estimator:
         fraction = min(max(fraction, 0.0), 1.0)
 
         log_stds += [_MODEL_LOG_STD, _NONLINEARITY_LOG_STD * wilson_fit.get_excess_deviation(1.2)]
-        if isinstance(pattern, Table) and len(pattern.intensity) == 1:
+        if sector_count == 1:
             std *= _PROFILE_NETWORK_FACTOR
-            log_stds.append(_PROFILE_LOG_STD * wilson_fit.scatter)
+        fraction, std, sample_notes = combine_estimates(fraction, std, direct, indexing.impurity, sector_count > 1)
+        notes += sample_notes
         std = math.hypot(std, fraction * (1 - fraction) * math.hypot(*log_stds))
         constants = zip(vars(refined).values(), vars(indexing.confirmed).values(), strict=True)
         lattice = Lattice(*(is_confirmed and round(constant, 5) for constant, is_confirmed in constants))
@@ -146,10 +149,10 @@ class Estimator:
         if self.card.kind != features.CAKE_KIND:
             raise PatternRejectedError(f"{note}, which {self.card.name} does not support.")
         try:
-            lattice = index_rings(histogram.cake, self.alloy).candidate
+            indexing = index_rings(histogram.cake, self.alloy)
         except PatternRejectedError as error:
             raise PatternRejectedError(f"{note}. {error}") from error
-        restored = restore_saturated_pixels(pixels, histogram, self.alloy, lattice)
+        restored = restore_saturated_pixels(pixels, histogram, self.alloy, indexing)
         restored_fraction = _compute_restored_fraction(histogram, restored)
         note += f", which removed about {restored_fraction:.0%} of the ring intensity."
         if pixel_fraction > _ALWAYS_ACCEPTED_SATURATED_FRACTION and restored_fraction > _MAX_RESTORED_FRACTION:

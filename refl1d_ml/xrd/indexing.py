@@ -1,28 +1,25 @@
-"""Checks that a cake has the rings of an alloy and no others, and finds approximate lattice constants."""
+"""Checks that a cake has the rings of an alloy, and finds approximate lattice constants."""
 
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 from scipy import fft
-from scipy.ndimage import gaussian_filter1d, minimum_filter1d, uniform_filter1d
-from scipy.signal import find_peaks
+from scipy.ndimage import uniform_filter1d
 
 from refl1d_ml.arrays import BoolArray, FloatArray
 from refl1d_ml.xrd.cake import BIN_COUNT, LOG_STEP, Cake, Grid, PatternRejectedError, compute_harmonics
 from refl1d_ml.xrd.crystallography import Alloy, Lattice, Rings, list_rings
+from refl1d_ml.xrd.impurities import Impurity, identify_impurity
+from refl1d_ml.xrd.peaks import INDEXED_BIN_COUNT, Peaks, locate_peaks
 
 MAX_SCALE_ERROR = 0.02
 """The accepted relative error in the scale of q, which is that of the distance or the wavelength."""
-INDEXED_BIN_COUNT = 370
-"""Up to α (004) and β (220). At higher q, the rings are dense enough to match any peak."""
 
 # α (100) to (101) with β (110); α (102) with β (200).
 _REQUIRED_BINS = (slice(25, 100), slice(185, 235))
-_MIN_SIGNAL_TO_NOISE = 7.0
-_MIN_RELATIVE_AREA = 0.01
-_PROMINENCE_WINDOW_BINS = 49
 _MAX_UNINDEXED_FRACTION = 0.1
+_MAX_IMPURITY_FRACTION = 0.25  # With the rings of an identified cubic phase.
 _LOG_LATTICE_STEP, _LOG_LATTICE_MARGIN = 1e-3, 2e-3
 _ALPHA_CANDIDATE_COUNT = 64
 _MAX_CENTER_OFFSET, _MAX_ELLIPTICITY = 0.027, 0.035  # Å⁻¹; slightly more than in training.
@@ -38,30 +35,68 @@ class Indexing:
     """Has each phase that explains a peak which the other phase does not."""
     confirmed: Lattice
     """Has each phase with enough such peaks to report its constants."""
+    impurity: Impurity
 
 
 @dataclass(frozen=True)
-class _Peaks:
-    """(peak,) positions and widths in bins, and fractions of the diffracted intensity."""
+class _Match:
+    """The lattice of one phase, the bin positions (ring,) of its rings, and which peaks (peak,) they explain."""
 
-    positions: FloatArray
-    widths: FloatArray
-    fractions: FloatArray
+    rings: Rings
+    a: float
+    c: float
+    bins: FloatArray
+    is_peak: BoolArray
 
 
 def index_rings(cake: Cake, alloy: Alloy) -> Indexing:
     """The lattice constants that explain the cake's peaks. Raises `PatternRejectedError` if none do."""
     _check_coverage(cake)
-    peaks = _locate_peaks(cake)
+    peaks = locate_peaks(cake)
     if not len(peaks.positions):
         raise PatternRejectedError("No ring exceeds the noise. Check that the beam hit the sample, and the geometry.")
     _check_roundness(cake)
 
+    beta_range = np.multiply(alloy.get_lattice_ranges()["beta_a"], (1 - MAX_SCALE_ERROR, 1 + MAX_SCALE_ERROR))
+    alpha, beta = _search_lattices(peaks, alloy, cake.grid, np.zeros(len(peaks.positions), bool))
+    impurity = identify_impurity(cake, peaks, np.append(alpha.bins, beta.bins), beta_range)
+    if impurity.is_cubic_peak.any():  # α or β may have been matched to its rings.
+        alpha, beta = _search_lattices(peaks, alloy, cake.grid, impurity.is_cubic_peak)
+        impurity = identify_impurity(cake, peaks, np.append(alpha.bins, beta.bins), beta_range)
+
+    unindexed = peaks.fractions * ~(alpha.is_peak | beta.is_peak)
+    remedy = "Check the wavelength, the geometry and the flips, or train a network with `refl1d-ml xrd train`."
+    is_identified = unindexed @ ~impurity.is_cubic_peak <= _MAX_UNINDEXED_FRACTION
+    if not is_identified or unindexed.sum() > _MAX_IMPURITY_FRACTION:
+        structures = impurity.format_structures() if is_identified else ""
+        strongest_q = cake.grid.compute_q(peaks.positions[unindexed.argmax()])
+        raise PatternRejectedError(
+            f"{unindexed.sum():.0%} of the ring intensity, with the strongest peak at q = {strongest_q:.2f} 1/Å, "
+            f"belongs to neither α nor β of {alloy.composition}{structures}. {remedy}"
+        )
+    if not any(_has_main_rings(cake, peaks, phase.rings, phase.bins) for phase in (alpha, beta)):
+        raise PatternRejectedError(f"Neither α nor β of {alloy.composition} has its main rings. {remedy}")
+
+    def make_lattice(has_alpha: bool, has_beta: bool) -> Lattice:
+        return Lattice(*((alpha.a, alpha.c) if has_alpha else (None, None)), beta.a if has_beta else None)
+
+    is_alpha, is_beta = (phase.is_peak & ~impurity.is_cubic_peak for phase in (alpha, beta))
+    alpha_count, beta_count = int((is_alpha & ~is_beta).sum()), int((is_beta & ~is_alpha).sum())
+    return Indexing(
+        make_lattice(alpha_count > 0 or beta_count == 0, beta_count > 0),
+        make_lattice(alpha_count >= 3, beta_count > 0 and bool(is_beta.sum() >= 2)),
+        impurity,
+    )
+
+
+def _search_lattices(peaks: Peaks, alloy: Alloy, grid: Grid, is_ignored: BoolArray) -> tuple[_Match, _Match]:
+    """The lattices of α and β that together match the peaks best."""
     ranges = alloy.get_lattice_ranges()
-    (alpha, a, c, alpha_bins), (beta, beta_a, _, beta_bins) = _list_candidates(alloy, cake.grid)
-    alpha_match, beta_match = _match_peaks(peaks, alpha_bins), _match_peaks(peaks, beta_bins)
+    (alpha, a, c, alpha_bins), (beta, beta_a, _, beta_bins) = _list_candidates(alloy, grid)
+    alpha_match, beta_match = peaks.match_rings(alpha_bins), peaks.match_rings(beta_bins)
     # An unusually wide peak is a blend, whose position is that of no single ring.
-    weights = np.sqrt(peaks.fractions) * np.minimum(1, 1.1 * np.median(peaks.widths) / peaks.widths) ** 3
+    weights = np.sqrt(peaks.fractions) * np.minimum(1, 1.1 / peaks.relative_widths) ** 3
+    weights[is_ignored] *= 0.01
     # A minor α is ranked by the peaks that the best β leaves unexplained.
     residual_weights = weights * (1.01 - beta_match[np.argmax(beta_match @ weights)])
     ranking = np.argpartition(alpha_match @ np.column_stack([weights, residual_weights]), -_ALPHA_CANDIDATE_COUNT, 0)
@@ -75,28 +110,17 @@ def index_rings(cake: Cake, alloy: Alloy) -> Indexing:
     scores[(beta_to_alpha < low) | (beta_to_alpha > high)] = 0
     candidate_index, beta_index = np.unravel_index(np.argmax(scores), scores.shape)
     alpha_index = candidates[candidate_index]
-
-    is_alpha, is_beta = alpha_match[alpha_index] > 0.2, beta_match[beta_index] > 0.2
-    unindexed = peaks.fractions * ~(is_alpha | is_beta)
-    remedy = "Check the wavelength, the geometry and the flips, or train a network with `refl1d-ml xrd train`."
-    if unindexed.sum() > _MAX_UNINDEXED_FRACTION:
-        strongest_q = np.interp(peaks.positions[unindexed.argmax()], np.arange(BIN_COUNT), cake.grid.q)
-        raise PatternRejectedError(
-            f"{unindexed.sum():.0%} of the ring intensity, with the strongest peak at q = {strongest_q:.2f} 1/Å, "
-            f"belongs to neither α nor β of {alloy.composition}. {remedy}"
-        )
-    phases = (alpha, alpha_bins[alpha_index]), (beta, beta_bins[beta_index])
-    if not any(_has_main_rings(cake, peaks, rings, bins) for rings, bins in phases):
-        raise PatternRejectedError(f"Neither α nor β of {alloy.composition} has its main rings. {remedy}")
-
-    def make_lattice(has_alpha: bool, has_beta: bool) -> Lattice:
-        alpha_a, alpha_c = (a[alpha_index].item(), c[alpha_index].item()) if has_alpha else (None, None)
-        return Lattice(alpha_a, alpha_c, beta_a[beta_index].item() if has_beta else None)
-
-    alpha_count, beta_count = int((is_alpha & ~is_beta).sum()), int((is_beta & ~is_alpha).sum())
-    return Indexing(
-        make_lattice(alpha_count > 0 or beta_count == 0, beta_count > 0),
-        make_lattice(alpha_count >= 3, beta_count > 0 and bool(is_beta.sum() >= 2)),
+    return (
+        _Match(
+            alpha, a[alpha_index].item(), c[alpha_index].item(), alpha_bins[alpha_index], alpha_match[alpha_index] > 0.2
+        ),
+        _Match(
+            beta,
+            beta_a[beta_index].item(),
+            beta_a[beta_index].item(),
+            beta_bins[beta_index],
+            beta_match[beta_index] > 0.2,
+        ),
     )
 
 
@@ -153,31 +177,9 @@ def _check_coverage(cake: Cake) -> None:
         )
 
 
-def _locate_peaks(cake: Cake) -> _Peaks:
-    profile = gaussian_filter1d(cake.profile, 0.8)
-    is_measured: BoolArray = minimum_filter1d(cake.coverage > 0, 3)
-    # A cell's pixel count is proportional to q². The noise is estimated from the bins between rings.
-    relative_noise = 1 / (cake.grid.q * np.sqrt(np.maximum(cake.coverage, 0.05)))
-    residuals = np.abs(cake.profile - gaussian_filter1d(cake.profile, 1.5)) / relative_noise
-    noise = 2.5 * np.quantile(residuals[is_measured], 0.35) * relative_noise + 1e-5 * np.abs(profile).max()
-    min_prominence = np.where(is_measured, _MIN_SIGNAL_TO_NOISE * noise, np.inf)
-    indices, properties = find_peaks(profile, prominence=min_prominence, wlen=_PROMINENCE_WINDOW_BINS, width=0)
-    positions, widths = (properties["left_ips"] + properties["right_ips"]) / 2, properties["widths"]
-    areas = properties["prominences"] * widths * cake.grid.q[indices] ** 2 * (indices < INDEXED_BIN_COUNT)
-    is_strong = areas > _MIN_RELATIVE_AREA * areas.max(initial=0)
-    return _Peaks(positions[is_strong], widths[is_strong], areas[is_strong] / areas[is_strong].sum())
-
-
-def _match_peaks(peaks: _Peaks, ring_bins: FloatArray) -> FloatArray:
-    """(lattice, peak) scores from 0 to 1, where a ring is on the peak. `ring_bins` is (lattice, ring)."""
-    positions, tolerances = np.array([peaks.positions, 0.5 + 0.15 * peaks.widths], np.float32)[..., None]
-    distances = np.abs(ring_bins.T[:, None] - positions).min(axis=0)
-    return np.exp(-0.5 * np.minimum(distances / tolerances, 10) ** 2).T
-
-
-def _has_main_rings(cake: Cake, peaks: _Peaks, rings: Rings, ring_bins: FloatArray) -> bool:
+def _has_main_rings(cake: Cake, peaks: Peaks, rings: Rings, ring_bins: FloatArray) -> bool:
     """Whether the phase's strongest ring and half of its major rings in the measured range lie on peaks."""
-    is_on_peak = np.asarray((np.abs(ring_bins[:, None] - peaks.positions) < 1 + 0.6 * peaks.widths).any(axis=1))
+    is_on_peak = np.asarray(peaks.find_overlaps(ring_bins).any(axis=1))
     intensities = rings.compute_intensities(rings.crystal.a, rings.crystal.c, 3.0)
     is_expected = (cake.coverage[ring_bins.round().astype(int)] > 0) & (intensities > 0.05 * intensities.max())
     min_count = max(2, 0.5 * is_expected.sum())

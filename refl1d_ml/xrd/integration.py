@@ -58,7 +58,8 @@ class Frame:
     mask: BoolArray | None = None
 
     def get_pixels(self, grid: Grid) -> Pixels:
-        return Pixels(build_pixel_map(self.poni, self.counts.shape, grid), clean_frame(self.counts, self.mask))
+        pixel_map = build_pixel_map(self.poni, self.counts.shape, grid)
+        return Pixels(pixel_map, clean_frame(self.counts, self.mask, pixel_map))
 
     def integrate(self, grid: Grid) -> Histogram:
         return self.get_pixels(grid).integrate()

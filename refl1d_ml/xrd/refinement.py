@@ -4,7 +4,7 @@ import numpy as np
 
 from refl1d_ml.xrd.cake import Histogram
 from refl1d_ml.xrd.crystallography import Alloy, Lattice
-from refl1d_ml.xrd.indexing import INDEXED_BIN_COUNT
+from refl1d_ml.xrd.indexing import Indexing
 from refl1d_ml.xrd.ring_fit import Points, RingFit
 from refl1d_ml.xrd.wilson import RingIntensities
 
@@ -13,10 +13,10 @@ _CENTER_HALF_WIDTH = 0.035  # Å⁻¹.
 _MERGED_BIN_COUNT = 4
 
 
-def refine_rings(histogram: Histogram, alloy: Alloy, lattice: Lattice) -> tuple[Lattice, RingIntensities]:
-    """Fits the phases that `lattice` has, starting from its constants."""
+def refine_rings(histogram: Histogram, alloy: Alloy, indexing: Indexing) -> tuple[Lattice, RingIntensities]:
+    """Fits the phases that `indexing` has, starting from its constants."""
     grid = histogram.grid.oversampled
-    fit = RingFit(alloy, lattice, float(histogram.grid.edges[INDEXED_BIN_COUNT]), grid.sector_count)
+    fit = RingFit(alloy, indexing, histogram.grid, grid.sector_count)
     # Away from the ring centers, bins are merged, for speed.
     bins = np.arange(grid.bin_count)
     is_center = np.abs(grid.q[:, None] - fit.q).min(axis=1) < _CENTER_HALF_WIDTH

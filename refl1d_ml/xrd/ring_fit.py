@@ -14,9 +14,11 @@ from scipy.ndimage import uniform_filter1d
 
 from refl1d_ml.arrays import BoolArray, FloatArray, IntArray
 from refl1d_ml.numerics.jit import compiled
-from refl1d_ml.xrd.cake import compute_harmonics
+from refl1d_ml.xrd.cake import Grid, compute_harmonics
 from refl1d_ml.xrd.crystallography import Alloy, Lattice, list_rings
-from refl1d_ml.xrd.wilson import RingIntensities
+from refl1d_ml.xrd.indexing import Indexing
+from refl1d_ml.xrd.peaks import INDEXED_BIN_COUNT
+from refl1d_ml.xrd.wilson import ALPHA, BETA, IMPURITY, RingIntensities
 
 _WINDOW_HALF_WIDTH = 0.11  # Å⁻¹.
 _PEAK_CUTOFF = 0.16  # Å⁻¹. Tails beyond it are part of the background.
@@ -49,22 +51,24 @@ class Points:
 
 
 class RingFit:
-    """The state of a fit. Ring arrays list α, then β, and omit a phase that `lattice` lacks."""
+    """The state of a fit. Ring arrays list α, β and the impurity, and omit a phase that was not indexed."""
 
-    def __init__(self, alloy: Alloy, lattice: Lattice, q_max: float, sector_count: int) -> None:
-        self._lattice = lattice
+    def __init__(self, alloy: Alloy, indexing: Indexing, grid: Grid, sector_count: int) -> None:
+        self._lattice = lattice = indexing.candidate
         columns = []
-        for is_beta, crystal, a, c in (
-            (False, alloy.alpha, lattice.alpha_a, lattice.alpha_c),
-            (True, alloy.beta, lattice.beta_a, lattice.beta_a),
+        for phase, crystal, a, c in (
+            (ALPHA, alloy.alpha, lattice.alpha_a, lattice.alpha_c),
+            (BETA, alloy.beta, lattice.beta_a, lattice.beta_a),
         ):
             if a and c:
-                rings = list_rings(crystal, q_max)
+                rings = list_rings(crystal, float(grid.edges[INDEXED_BIN_COUNT]))
                 q, intensities = rings.compute_q(a, c), rings.compute_intensities(a, c, 0.0)
-                columns.append([q, np.full(len(q), is_beta), rings.axial_fraction, rings.multiplicity, intensities])
-        self.q, beta_indicator, axial_fraction, self._multiplicity, self._powder_intensities = np.hstack(columns)
-        self.is_beta = beta_indicator > 0
-        self._lattice_jacobian = -self.q * [~self.is_beta * (1 - axial_fraction), axial_fraction, self.is_beta]
+                columns.append([q, np.full(len(q), phase), rings.axial_fraction, rings.multiplicity, intensities])
+        columns.append(np.broadcast_arrays(indexing.impurity.q, IMPURITY, 0.0, 1.0, 1.0))
+        self.q, phases, axial_fraction, self._multiplicity, self._powder_intensities = np.hstack(columns)
+        self._is_phase = phases == np.c_[[ALPHA, BETA, IMPURITY]]
+        is_alpha, is_beta, _ = self._is_phase
+        self._lattice_jacobian = -self.q * [is_alpha * (1 - axial_fraction), axial_fraction, is_beta]
         self._q_start = self.q.min() - _PEAK_CUTOFF
         self._harmonics = np.column_stack([np.ones(sector_count), compute_harmonics(sector_count)])
         self._precision = self._build_precision()
@@ -74,6 +78,7 @@ class RingFit:
         self._rings = self._initial.copy()
         self._background = np.zeros(int((self.q.max() + _PEAK_CUTOFF - self._q_start) / _KNOT_SPACING) + 2)
         self._heights = np.zeros((sector_count, len(self.q)))
+        self._unbounded_heights = self._heights  # May be negative, so that sums over overlapping rings have no bias.
         self._support = np.zeros_like(self._heights)  # The sum of each Gaussian over the weighted points.
         # The background's variance, the signal that doubles it, and the relative error of the peak model.
         self._noise = np.array([1.0, 1.0, 0.15])
@@ -153,29 +158,29 @@ class RingFit:
 
     def get_intensities(self) -> RingIntensities:
         is_measured = self._support > 0.25 * self._support.max(axis=0).clip(1e-9, 1)
-        sector_counts = np.maximum(is_measured.sum(axis=0), 1)
-        heights = (self._heights * is_measured).sum(axis=0) / sector_counts + 1e-12
-        variances = (self._noise[0] * is_measured / (self._support + 1e-12)).sum(axis=0) / sector_counts**2
-        eta = self._rings[:, _LORENTZIAN]
         # The Lorentzian has 1.475 times the area of the Gaussian, of which about 10% is beyond the cutoff.
-        areas = heights * self.sigmas * (1 + 0.33 * eta)
-        log_variances = np.where(is_measured.any(axis=0), np.minimum(4 * variances / heights**2, 1e6), 1e6)
-        # The division of intensity between overlapping rings is uncertain.
-        separations = np.abs(self.q[:, None] - self.q) / (self.sigmas[:, None] + self.sigmas)
-        is_same_phase = self.is_beta[:, None] == self.is_beta
-        expected = self._powder_intensities * (is_same_phase @ areas) / (is_same_phase @ self._powder_intensities)
-        overlaps = np.exp(-2 * separations**2) * expected / expected[:, None] * ~np.eye(len(areas), dtype=bool)
-        log_variances += (2 * overlaps.sum(axis=1)) ** 2
-        return RingIntensities(self.q, self.is_beta, self._multiplicity, self._powder_intensities, areas, log_variances)
+        area_factors = np.where(is_measured, self.sigmas * (1 + 0.33 * self._rings[:, _LORENTZIAN]), np.nan)
+        return RingIntensities(
+            self.q,
+            self.sigmas,
+            self._is_phase,
+            self._multiplicity,
+            self._powder_intensities,
+            self._unbounded_heights * area_factors,
+            4 * self._noise[0] / (self._support + 1e-12) * area_factors**2,
+        )
 
     def _build_precision(self) -> FloatArray:
         """The inverse covariance of the ring parameters. Each block is common modes plus a term for each ring."""
         q, ones = self.q, np.ones(len(self.q))
-        phases = [self.is_beta * 1.0, ~self.is_beta * 1.0]
-        position = _LATTICE_STD * self._lattice_jacobian, 1.5e-4 * q
+        *phases, is_impurity = self._is_phase * 1.0
+        position = _LATTICE_STD * self._lattice_jacobian, (1.5e-4 + 1e-3 * is_impurity) * q
         center_offset = [0.02 * ones, 2e-4 * q**2], 1e-4 * q  # The second mode is a tilt of the detector.
-        strain = [3e-3 * q, *(1e-3 * q * phase for phase in phases)], 1.5e-4 * q
-        log_sigma = [ones, 0.5 * np.log(q / q.min()), *(0.15 * phase for phase in phases)], 0.04 * ones
+        strain = [3e-3 * q, 3e-3 * q * is_impurity, *(1e-3 * q * phase for phase in phases)], 1.5e-4 * q
+        log_sigma = (
+            [ones, 0.5 * np.log(q / q.min()), 0.5 * is_impurity, *(0.15 * phase for phase in phases)],
+            0.04 * ones,
+        )
         lorentzian = [0.3 * ones], 0.02 * ones
         blocks = position, center_offset, center_offset, strain, strain, log_sigma, lorentzian
         covariances = [np.transpose(modes) @ modes + np.diag(stds**2) for modes, stds in blocks]
@@ -184,7 +189,8 @@ class RingFit:
         return precision.reshape(len(q) * len(blocks), -1)
 
     def _update_heights(self, steps: FloatArray) -> None:
-        self._heights = np.maximum(self._heights + steps, 0.2 * self._heights)
+        self._unbounded_heights = self._heights + steps
+        self._heights = np.maximum(self._unbounded_heights, 0.2 * self._heights)
 
     def _linearize(
         self, points: Points, noise: FloatArray, has_shape: bool

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from refl1d_ml.xrd.cake import Histogram, compute_sector_indices
-from refl1d_ml.xrd.crystallography import Alloy, Lattice
-from refl1d_ml.xrd.indexing import INDEXED_BIN_COUNT
+from refl1d_ml.xrd.crystallography import Alloy
+from refl1d_ml.xrd.indexing import Indexing
 from refl1d_ml.xrd.integration import Pixels
 from refl1d_ml.xrd.ring_fit import Points, RingFit
 
@@ -16,7 +16,7 @@ _SHAPE_ITERATION_COUNT, _HEIGHT_ITERATION_COUNT = 12, 6
 _SHAPE_TOLERANCE = 0.005
 
 
-def restore_saturated_pixels(pixels: Pixels, histogram: Histogram, alloy: Alloy, lattice: Lattice) -> Histogram:
+def restore_saturated_pixels(pixels: Pixels, histogram: Histogram, alloy: Alloy, indexing: Indexing) -> Histogram:
     """`histogram` with each saturated pixel's expected value, given that it exceeds the saturation level.
 
     The rings are fitted in sectors one pixel wide, which resolve single grains. Saturated pixels that are not on an
@@ -27,7 +27,7 @@ def restore_saturated_pixels(pixels: Pixels, histogram: Histogram, alloy: Alloy,
     pixels_per_q = np.sqrt(np.quantile(pixel_density[pixel_density > 0], 0.75))
     circumference = 2 * np.pi * np.median(pixel_map.q[cleaned.saturated_indices]) * pixels_per_q
     sector_count = int(np.clip(circumference, _MIN_SECTOR_COUNT, _MAX_SECTOR_COUNT))
-    fit = RingFit(alloy, lattice, float(histogram.grid.edges[INDEXED_BIN_COUNT]), sector_count)
+    fit = RingFit(alloy, indexing, histogram.grid, sector_count)
 
     is_ring_cell = np.append(np.tile(fit.find_ring_bins(grid.q), grid.sector_count), False)  # The last is cell -1.
     is_used = is_ring_cell[pixel_map.cell_indices] & np.isfinite(cleaned.counts)

@@ -77,8 +77,8 @@ def check_pixel_count(shape: tuple[int, ...]) -> None:
 @contextmanager
 def _convert_errors(path: Path) -> Iterator[None]:
     try:
-        # Both libraries report each harmless irregularity of a header, for every frame of a series.
-        with suppress_logger("fabio"), warnings.catch_warnings(action="ignore", category=UserWarning):
+        # Pillow and fabio report each harmless irregularity of a header, for every frame of a series.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
             yield
     except InputError:
         raise
@@ -88,11 +88,13 @@ def _convert_errors(path: Path) -> Iterator[None]:
         ) from error
 
 
+@suppress_logger("fabio")
 def _open_with_fabio(path: Path, resources: ExitStack) -> Stack:
     file = resources.enter_context(import_extra("fabio").open(str(path)))
     if getattr(file, "incomplete_file", False):
         raise OSError("the file is truncated")
 
+    @suppress_logger("fabio")
     def read_frame(index: int) -> NDArray[Any]:
         frame = file.getframe(index) if index else file
         check_pixel_count(frame.shape or ())
