@@ -9,9 +9,9 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from bumps.webview.server.cli import build_arg_parser
 
 from refl1d_ml.cli.main import build_parser
+from refl1d_ml.plugin.startup import import_bumps_module
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -32,7 +32,8 @@ RUNNABLE = [command for command in COMMANDS if " examples/" in command and not r
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_parses(command):
     program, *arguments = shlex.split(command)
-    assert (build_parser() if program == "refl1d-ml" else build_arg_parser()).parse_args(arguments)
+    parser = build_parser() if program == "refl1d-ml" else import_bumps_module("cli").build_arg_parser()
+    assert parser.parse_args(arguments)
 
 
 @pytest.mark.slow

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 from bumps import fitters, serialize
 from bumps.fitproblem import FitProblem, load_problem
-from bumps.webview.server import api
 
 import refl1d_ml
 from refl1d_ml.cli.main import main
 from refl1d_ml.fitting.serialization import deserialize_result, serialize_result
 from refl1d_ml.learning import runtime
+from refl1d_ml.plugin.startup import import_bumps_module
 
 GOLDEN = Path(__file__).parent / "golden"
 RESULT = json.loads((GOLDEN / "session/shifted-ml.json").read_text())
@@ -82,7 +82,7 @@ def test_exported_experiment_deserializes():
 @pytest.mark.slow
 def test_session_exports_its_stored_result():
     state = fitters.load_session("session/session.h5")
-    api.export_fit("out", state.problem.fitProblem, state.fitting)
+    import_bumps_module("api").export_fit("out", state.problem.fitProblem, state.fitting)
     (path,) = Path("out").glob("*-ml.json")
     exported = json.loads(path.read_text())
     for key in RESULT.keys() - {"format_version", "message"}:
@@ -166,7 +166,7 @@ def test_e2997b2_session_has_its_problem_history_and_samples_and_exports_them():
     assert state.shared.fitter_settings["ml"]["settings"]["ml_evidence"] is True
     assert len(state.fitting.fit_state.draw().points) == RESULT_E2997B2["sampling"]["sample_count"]
 
-    api.export_fit("out", state.problem.fitProblem, state.fitting, basename="shifted")
+    import_bumps_module("api").export_fit("out", state.problem.fitProblem, state.fitting, basename="shifted")
     exported = json.loads(Path("out/shifted-ml.json").read_text())
     assert_contains(exported, RESULT_E2997B2)
     assert exported["out_of_date"] is False

@@ -19,6 +19,7 @@ from bumps.fitproblem import FitProblem, load_problem
 from refl1d.names import SLD, Experiment, PolymerBrush, QProbe
 
 import refl1d_ml
+from refl1d_ml.plugin.startup import get_module_name
 
 SCRIPT = """
 import numpy as np
@@ -327,28 +328,32 @@ print_imported()
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "first_module",
-    ["bumps.options", "bumps.webview.server.cli", "refl1d_ml.plugin.fitter", "refl1d_ml.plugin.command"],
+    [
+        *map(get_module_name, ["legacy_options", "options", "cli"]),
+        "refl1d_ml.plugin.fitter",
+        "refl1d_ml.plugin.command",
+    ],
 )
 def test_any_import_order_registers_the_fitter(first_module):
     process = run_python(
-        f"import {first_module}, bumps.options, bumps.fitters as fitters\nfrom bumps.webview.server import api\n"
+        f"import {first_module}, {get_module_name('legacy_options')}, bumps.fitters as fitters\n"
+        f"import {get_module_name('api')} as api\n"
         "print(fitters.FIT_AVAILABLE_IDS.count('ml'), 'ml' in api.state.shared.fitter_settings)"
     )
     assert (process.stdout, process.stderr) == ("1 True\n", "")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("old_name", "new_name"), [("fit_options", "settings"), ("_fit_complete_handler", "_on_end")])
+@pytest.mark.parametrize(("old_name", "new_name"), [("fit_thread", "worker"), ("_fit_complete_handler", "_on_end")])
 def test_unsupported_bumps_gets_one_warning_and_keeps_its_fitters(old_name, new_name, monkeypatch):
-    package = shutil.copytree(Path(bumps.__file__).parent, "site/bumps", ignore=shutil.ignore_patterns("client", "gui"))
-    for path in Path(package, "webview/server").glob("*.py"):
-        # Renames a module or a function, but not the attribute options.fit_options.
-        source = re.sub(
-            rf"(?<![\w\"])(?<!\w\.){old_name}\b(?!:)", f"bumps_{new_name}", path.read_text(encoding="utf-8")
-        )
+    package = shutil.copytree(
+        Path(bumps.__file__).parent, "site/bumps", ignore=shutil.ignore_patterns("client", "*.pyc")
+    )
+    for path in list(Path(package).rglob("*.py")):
+        source = re.sub(rf"\b{old_name}\b", f"bumps_{new_name}", path.read_text(encoding="utf-8"))
         path.unlink()
         path.with_stem(path.stem.replace(old_name, f"bumps_{new_name}")).write_text(source, encoding="utf-8")
-    monkeypatch.setenv("PYTHONPATH", "site")
+    monkeypatch.setenv("PYTHONPATH", "site", prepend=os.pathsep)
 
     script = write_script()
     process = run_command(find_program("bumps"), script, "--batch", "--fit=ml", "--export=out", status=2)
@@ -368,6 +373,18 @@ def test_python_fit_has_the_same_uncertainties_when_saved_and_loaded(capsys):
     for _, loaded_fit in (fitters.load_fit_from_session("s.h5"), fitters.load_fit_from_export("out")):
         np.testing.assert_array_equal([loaded_fit.x, loaded_fit.dx], [fit.x, fit.dx])
         assert loaded_fit.options["ml_result"] | {"out_of_date": False} == read_result()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(fitters, "save_fit_result"), reason="bumps writes MODEL-fit.json from 1.0.5 on")
+def test_fit_summary_is_strict_json_with_the_ml_uncertainties():
+    script = write_script(f"{UNDERESTIMATED_ERRORS}\nsample[2].interface.range(0, 5)")  # This parameter has no effect.
+    run_refl1d(script, "--fit=ml", "--export=command")
+    fitters.fit(load_problem(script), "ml", export="python")
+    for directory in "command", "python":
+        summary = json.loads(Path(directory, "model-fit.json").read_text(), parse_constant=pytest.fail)
+        result = read_result(directory)
+        assert (summary["method"], summary["x"], summary["dx"]) == ("ml", result["x"], result["stderr"])
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from bumps.fitters import load_session
 from bumps.serialize import deserialize, serialize
 from refl1d.names import (
     SLD,
@@ -118,14 +119,11 @@ problem = FitProblem(refl1d_ml.LogExperiment(sample=sample, probe=probe))
 
 @pytest.mark.slow
 def test_refl1d_fits_exports_and_reopens_an_offset_in_log_r(tmp_path):
-    from bumps.webview.server.state_hdf5_backed import State
-
     (tmp_path / "model.py").write_text(SCRIPT)
     options = ["--fit=amoeba", "--batch", "--parallel=1", "--export=out", "--session=session.h5"]
     subprocess.run([sys.executable, "-m", "refl1d", "model.py", *options], cwd=tmp_path, check=True)
     assert np.loadtxt(next(tmp_path.glob("out/*-refl.dat")))[0, 0] == pytest.approx(0.0103, abs=1e-7)
-    state = State()
-    state.read_session_file(str(tmp_path / "session.h5"))
+    state = load_session(str(tmp_path / "session.h5"))
     exported = deserialize(json.loads(next(tmp_path.glob("out/*-expt.json")).read_text()))
     for model in exported, next(iter(state.problem.fitProblem.models)):
         assert model.log_residuals and model.nllf() < 1e-3

@@ -25,13 +25,16 @@ _ARRAYS = ("x", "stderr", "covariance", "quantiles", "q_scan")
 def serialize_result(result: FitResult) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
-        "diagnostics": _encode(result.diagnostics),
+        "diagnostics": encode_as_json_values(result.diagnostics),
         "status": result.status.value,
         "message": result.message,
-        **{name: _encode(getattr(result, name)) for name in (*_SEQUENCES, *_ARRAYS, *_SCALARS, "solutions")},
-        **{name: _encode(getattr(result, name)) for name in _OPTIONAL_SCALARS},
+        **{
+            name: encode_as_json_values(getattr(result, name))
+            for name in (*_SEQUENCES, *_ARRAYS, *_SCALARS, "solutions")
+        },
+        **{name: encode_as_json_values(getattr(result, name)) for name in _OPTIONAL_SCALARS},
         "versions": result.versions or get_package_versions(),
-        "snapshot": _encode(result.snapshot),
+        "snapshot": encode_as_json_values(result.snapshot),
     }
 
 
@@ -82,7 +85,7 @@ def _migrate_version_1(record: dict[str, Any], problem: Any) -> dict[str, Any]:
         "quantiles": None,
         "sampling": None,
     }
-    return record | {"error_scale": 1.0} | _encode(added)
+    return record | {"error_scale": 1.0} | encode_as_json_values(added)
 
 
 @cache
@@ -91,16 +94,16 @@ def get_package_versions() -> dict[str, str]:
     return {"Python": platform.python_version(), **{name: version(name) for name in packages}}
 
 
-def _encode(value: Any) -> Any:
+def encode_as_json_values(value: Any) -> Any:
     if isinstance(value, np.ndarray | float):  # JSON has no infinity or NaN
         return np.where(np.isfinite(value), value, np.array(None)).tolist()
     if isinstance(value, tuple):
-        return [_encode(item) for item in value]
+        return [encode_as_json_values(item) for item in value]
     if isinstance(value, str):
         return str(value)
     if isinstance(value, dict):
-        return {name: _encode(item) for name, item in value.items()}
-    return _encode(vars(value)) if hasattr(value, "__dataclass_fields__") else value
+        return {name: encode_as_json_values(item) for name, item in value.items()}
+    return encode_as_json_values(vars(value)) if hasattr(value, "__dataclass_fields__") else value
 
 
 def _decode_arrays(fields: dict[str, Any]) -> dict[str, Any]:

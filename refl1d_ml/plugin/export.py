@@ -3,8 +3,8 @@
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -62,10 +62,8 @@ def adapt_api(api: Any) -> None:
         directory, name = Path(path), basename or get_basename(problem)
         for message in _get_export_warnings(directory, name, problem, fit):
             logger.warning(message)
-        result = get_result(fit, problem)
-        with _skip_redraws() if result else nullcontext():
-            original(path, problem, fit, serializer, basename)
-        if result:
+        original(path, problem, fit, serializer, basename)
+        if result := get_result(fit, problem):
             _write_result(directory, name, result, not result.matches(problem), _has_samples(fit))
         else:
             # bumps has just replaced the files of the fit that these describe.
@@ -83,19 +81,6 @@ def adapt_api(api: Any) -> None:
         except OSError as error:
             await notify_user(api, "export", "Export failed", [str(error)])
             raise
-
-
-@contextmanager
-def _skip_redraws() -> Iterator[None]:
-    """`pyplot.savefig` draws each figure a second time, for a screen."""
-    from matplotlib import pyplot
-
-    original = pyplot.savefig
-    pyplot.savefig = lambda *args, **kwargs: pyplot.gcf().savefig(*args, **kwargs)
-    try:
-        yield
-    finally:
-        pyplot.savefig = original
 
 
 def _has_samples(fit: Any) -> bool:

@@ -6,7 +6,6 @@ import threading
 import time
 import warnings
 from dataclasses import replace
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from bumps.fitters import ConsoleMonitor, DreamFit, FitBase, MonitorRunner
@@ -14,6 +13,7 @@ from bumps.fitters import ConsoleMonitor, DreamFit, FitBase, MonitorRunner
 from refl1d_ml.errors import InputError
 from refl1d_ml.plugin.results import RESULT_KEY, set_thread_outcome
 from refl1d_ml.plugin.settings import DEFAULTS, FITTER_ID, FITTER_NAME, SETTINGS, check_settings
+from refl1d_ml.plugin.startup import get_module_name, import_bumps_module
 from refl1d_ml.progress import MESSAGE_INTERVAL
 
 if TYPE_CHECKING:
@@ -125,9 +125,9 @@ class _ProgressMonitor(ConsoleMonitor):
 
 
 def register_fitter() -> None:
-    # bumps.options asserts on import that it knows the options of every registered fitter. If its import is still in
-    # progress, adapt_legacy_options calls this function again.
-    if hasattr(import_module("bumps.options"), "FIT_CONFIG"):
+    # The legacy option table asserts on import that it knows the options of every registered fitter. If its import is
+    # still in progress, adapt_legacy_options calls this function again.
+    if hasattr(import_bumps_module("legacy_options"), "FIT_CONFIG"):
         sys.modules["bumps.fitters"].register(MLFit)
 
 
@@ -138,7 +138,7 @@ def unregister_fitter() -> None:
         fitters.FITTERS.remove(MLFit)
         fitters.FIT_AVAILABLE_IDS.remove(FITTER_ID)
         fitters.FIT_ACTIVE_IDS.remove(FITTER_ID)
-    fit_options: Any = sys.modules.get("bumps.webview.server.fit_options")
+    fit_options: Any = sys.modules.get(get_module_name("options"))
     if getattr(fit_options, "FITTER_DEFAULTS", {}).pop(FITTER_ID, None):
         fit_options.FITTERS = tuple(fitter for fitter in fit_options.FITTERS if fitter is not MLFit)
 
@@ -152,7 +152,7 @@ def adapt_legacy_options(options: Any) -> None:
 def adapt_fit_options(fit_options: Any) -> None:
     for name, setting in SETTINGS.items():
         fit_options.Setting(name, setting.label, setting.value_type, setting.description)
-    if hasattr(fit_options, "FITTER_DEFAULTS"):  # bumps 1.0.5 reads bumps.fitters instead.
+    if hasattr(fit_options, "FITTER_DEFAULTS"):  # From 1.0.5 on, bumps reads bumps.fitters instead.
         fit_options.FITTER_DEFAULTS.update(fit_options.get_fitter_defaults([MLFit]))
         fit_options.FITTERS = (*fit_options.FITTERS, MLFit)
 

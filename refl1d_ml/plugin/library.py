@@ -9,8 +9,16 @@ from typing import Any
 
 from refl1d_ml.plugin.export import check_writable
 from refl1d_ml.plugin.patching import patch_function
-from refl1d_ml.plugin.results import get_record, get_result, get_thread_outcome, set_record, set_thread_outcome
+from refl1d_ml.plugin.results import (
+    RESULT_KEY,
+    get_record,
+    get_result,
+    get_thread_outcome,
+    set_record,
+    set_thread_outcome,
+)
 from refl1d_ml.plugin.settings import FITTER_ID
+from refl1d_ml.plugin.startup import import_bumps_module
 
 
 def adapt_fitters(fitters: Any) -> None:
@@ -40,7 +48,7 @@ def adapt_fitters(fitters: Any) -> None:
         if session is not None:
             fitters.save_fit(session, problem, fit, label=f"Fit complete: {FITTER_ID}")
         if export is not None:
-            import_module("bumps.webview.server.api").export_fit(export, problem, fit, basename=arguments.get("name"))
+            import_bumps_module("api").export_fit(export, problem, fit, basename=arguments.get("name"))
         return fit
 
     @patch_function(fitters, "show_table")
@@ -64,6 +72,20 @@ def adapt_fitters(fitters: Any) -> None:
         if (result := get_result(webview_fit, problem)) and result.matches(problem):
             _attach_result(fit, result)
         return fit
+
+    if hasattr(fitters, "fit_result_summary"):  # From bumps 1.0.5 on, for MODEL-fit.json.
+
+        @patch_function(fitters, "fit_result_summary")
+        def summarize_fit(original: Callable[..., Any], results: Any) -> dict[str, Any]:
+            from refl1d_ml.fitting.serialization import encode_as_json_values
+
+            summary = original(results)
+            if results.get("method") != FITTER_ID:
+                return summary
+            # MODEL-ml.json has the ml result.
+            summary.pop("ml", None)
+            summary["options"] = {name: value for name, value in summary["options"].items() if name != RESULT_KEY}
+            return encode_as_json_values(summary)
 
 
 def _attach_result(fit: Any, result: Any) -> None:

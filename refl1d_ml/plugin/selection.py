@@ -20,7 +20,7 @@ def use(problem: Any, net: str = "auto") -> Any:
     import_module("bumps.fitters")
     if startup.finder.unsupported_message:
         raise InputError(startup.finder.unsupported_message)
-    state: Any = getattr(sys.modules.get(f"{startup.SERVER_PACKAGE}.api"), "state", None)
+    state: Any = getattr(sys.modules.get(startup.get_module_name("api")), "state", None)
     # bumps sets base_path when it interprets its command line, and the plugin then records the options.
     if state is not None and state.base_path and not hasattr(state, "ml_command_options"):
         raise InputError(

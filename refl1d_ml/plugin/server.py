@@ -12,6 +12,7 @@ from refl1d_ml.plugin.patching import patch_function
 from refl1d_ml.plugin.results import RESULT_KEY, get_record, get_thread_outcome, set_record
 from refl1d_ml.plugin.sessions import get_serializer_warnings
 from refl1d_ml.plugin.settings import FITTER_ID, SETTINGS, add_default_settings, check_settings
+from refl1d_ml.plugin.startup import import_bumps_module
 
 
 def apply_script_selection(state: Any, problem: Any) -> None:
@@ -33,9 +34,7 @@ def adapt_api(api: Any) -> None:
 
 
 def _adapt_fitting(api: Any) -> None:
-    from bumps.webview.server.fit_thread import EVT_FIT_PROGRESS, GUIProgressMonitor
-
-    state = api.state
+    state, fit_thread = api.state, import_bumps_module("fit_thread")
 
     def is_ml_fit_running() -> bool:
         return state.fit_thread is not None and state.fit_thread.fitclass.id == FITTER_ID
@@ -59,7 +58,8 @@ def _adapt_fitting(api: Any) -> None:
         await original(fitter_id, options, resume)
 
     # MonitorRunner.info passes a fitter's messages to each monitor that has this method.
-    GUIProgressMonitor.info = lambda monitor, text: EVT_FIT_PROGRESS.send({"message": "ml_message", "text": text})
+    send_event = fit_thread.EVT_FIT_PROGRESS.send
+    fit_thread.GUIProgressMonitor.info = lambda monitor, text: send_event({"message": "ml_message", "text": text})
 
     @patch_function(api, "_fit_progress_handler")
     async def handle_progress(original: Callable[..., Any], event: dict[str, Any]) -> None:

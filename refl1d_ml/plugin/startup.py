@@ -11,17 +11,49 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
+    from typing import Any
 
-SERVER_PACKAGE = "bumps.webview.server"
-# For each module of bumps, in dependency order: the functions of this package that patch it, as "module:function".
-ADAPTERS = {
-    "bumps.fitters": ("library:adapt_fitters",),
-    "bumps.options": ("fitter:adapt_legacy_options",),
-    f"{SERVER_PACKAGE}.fit_options": ("fitter:adapt_fit_options",),
-    f"{SERVER_PACKAGE}.state_hdf5_backed": ("sessions:adapt_state",),
-    f"{SERVER_PACKAGE}.api": ("server:adapt_api", "export:adapt_api", "custom_tab:adapt_api"),
-    f"{SERVER_PACKAGE}.cli": ("command:adapt_cli",),
+# For each module of bumps that the plugin uses: its name in bumps 1.0, and from 1.1 on.
+_MODULE_NAMES = {
+    "fitters": ("bumps.fitters", "bumps.fitters"),
+    "legacy_options": ("bumps.options", "bumps.gui.old_options"),
+    "options": ("bumps.webview.server.fit_options", "bumps.options"),
+    "state": ("bumps.webview.server.state_hdf5_backed", "bumps.state"),
+    "fit_thread": ("bumps.webview.server.fit_thread", "bumps.fit_thread"),
+    "api": ("bumps.webview.server.api", "bumps.api"),
+    "cli": ("bumps.webview.server.cli", "bumps.cli"),
 }
+# In dependency order: the functions of this package that patch each module, as "module:function".
+ADAPTERS = {
+    "fitters": ("library:adapt_fitters",),
+    "legacy_options": ("fitter:adapt_legacy_options",),
+    "options": ("fitter:adapt_fit_options",),
+    "state": ("sessions:adapt_state",),
+    "api": ("server:adapt_api", "export:adapt_api", "custom_tab:adapt_api"),
+    "cli": ("command:adapt_cli",),
+}
+
+
+def get_module_name(key: str) -> str:
+    """Return the name that the installed bumps gives to the module `key` of `_MODULE_NAMES`."""
+    return _MODULE_NAMES[key][_has_module("bumps.api")]
+
+
+def import_bumps_module(key: str) -> Any:
+    from importlib import import_module
+
+    return import_module(get_module_name(key))
+
+
+def _has_module(name: str) -> bool:
+    """Whether bumps has the module `name`. importlib.util.find_spec would import its parent packages."""
+    from importlib.machinery import PathFinder
+    from pathlib import Path
+
+    import bumps
+
+    directory = Path(bumps.__path__[0]).joinpath(*name.split(".")[1:-1])
+    return PathFinder.find_spec(name, [str(directory)]) is not None
 
 
 class _AdaptingFinder:
@@ -30,7 +62,7 @@ class _AdaptingFinder:
     unsupported_message: str | None = None  # Set by the first failure, which disables the plugin.
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in ADAPTERS:
+        if not any(name in names for names in _MODULE_NAMES.values()) or name not in _get_adapters():
             return None
         finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
@@ -53,29 +85,24 @@ class _AdaptingFinder:
         if self.unsupported_message:
             return
         try:
-            _check_module_layout()
-            for adapter in ADAPTERS[module.__name__]:
+            for name in map(get_module_name, _MODULE_NAMES):
+                if not _has_module(name):  # A partly adapted bumps would fail during the fit.
+                    raise ModuleNotFoundError(f"No module named {name!r}")
+            for adapter in _get_adapters()[module.__name__]:
                 resolve_name(f"{__package__}.{adapter}")(module)
         except Exception as error:  # The stock fitters must work with any version of bumps.
             self.unsupported_message = (
                 f"refl1d-ml does not support this version of bumps, so the ml fitter is unavailable ({error!r}). "
-                "Install the version of bumps that refl1d requires, or upgrade refl1d-ml."
+                "Run `pip install --upgrade refl1d-ml`, which installs supported versions of refl1d and bumps."
             )
             logging.getLogger(__name__).warning(self.unsupported_message)
             if unregister_fitter := getattr(sys.modules.get(f"{__package__}.fitter"), "unregister_fitter", None):
                 unregister_fitter()
 
 
-def _check_module_layout() -> None:
-    """Raise ModuleNotFoundError if a module in ADAPTERS has moved: a partly adapted bumps fails during the fit."""
-    from importlib.machinery import PathFinder
-    from pathlib import Path
-
-    root = Path(sys.modules["bumps"].__path__[0]).parent
-    for name in ADAPTERS:
-        # importlib.util.find_spec would import the parent packages.
-        if PathFinder.find_spec(name, [str(root.joinpath(*name.split(".")[:-1]))]) is None:
-            raise ModuleNotFoundError(f"No module named {name!r}")
+def _get_adapters() -> dict[str, tuple[str, ...]]:
+    """Return ADAPTERS by the modules' names."""
+    return {get_module_name(key): adapters for key, adapters in ADAPTERS.items()}
 
 
 def _adapt_imported_modules(modules: list[ModuleType]) -> None:
@@ -99,8 +126,8 @@ def install_hook() -> None:
     if finder in sys.meta_path:
         return
     sys.meta_path.insert(0, finder)
-    if modules := [sys.modules[name] for name in ADAPTERS if name in sys.modules]:
-        _adapt_imported_modules(modules)
+    if "bumps.fitters" in sys.modules:
+        _adapt_imported_modules([sys.modules[name] for name in _get_adapters() if name in sys.modules])
 
 
 finder = _AdaptingFinder()
