@@ -14,6 +14,12 @@ def shared():
 
 
 @pytest.fixture(autouse=True)
+def block_web_requests(monkeypatch):
+    """orsopy asks a web service for densities by default. No `except Exception` can hide this failure."""
+    monkeypatch.setattr("urllib.request.urlopen", lambda url, *args, **kwargs: pytest.fail(f"A request to {url}"))
+
+
+@pytest.fixture(autouse=True)
 def registry_home(tmp_path, monkeypatch):
     """An empty registry for each test and for the commands that it starts."""
     home = tmp_path / "registry"

@@ -4,8 +4,10 @@ import copy
 
 import numpy as np
 import pytest
+import refl1d
 from layer_models import LAYER_MODELS, simulate_problem
 from model_catalog import make_polarized_probe, make_q_probe
+from packaging.version import Version
 from reference_curves import compute_jacobian_errors, compute_relative_errors
 from refl1d import names as r
 from refl1d.sample import polymer
@@ -99,6 +101,31 @@ def test_repeat_count_from_an_expression_is_truncated():
     evaluator = build_evaluator(simulate_problem(r.Experiment(sample=sample, probe=make_q_probe())))
     points = evaluator.space.normalize(np.array([[2.0], [3.4], [3.9], [7.0]]))
     assert evaluator.fallback_reason is None and compute_relative_errors(evaluator, points).max() < 1e-3
+
+
+@pytest.mark.skipif(Version(refl1d.__version__) < Version("1.0.2"), reason="refl1d raises NotImplementedError")
+@pytest.mark.parametrize("case", ["bottom", "top", "top_roughness", "dead_layers", "canted", "fitted_count"])
+def test_magnetic_repeat_matches_refl1d(case):
+    magnetism = r.Magnetism(rhoM=2.5, thetaM=230 if case == "canted" else 270)
+    magnetism.rhoM.range(1, 4)
+    iron, spacer = r.SLD("Fe", rho=8)(40, 4, magnetism), r.SLD("Cr", rho=3)(30, 5)
+    iron.thickness.range(32, 48)
+    period = iron | spacer if case == "bottom" else spacer | iron
+    sample = r.SLD("Si", rho=2.07)(0, 3) | period * 4 | r.SLD("cap", rho=4)(20, 2) | r.air
+    if case in ("top_roughness", "dead_layers"):
+        iron.interface.range(1, 9)
+        sample[1].interface.range(1, 9)
+    if case == "dead_layers":
+        magnetism.dead_above.range(2, 10).value = magnetism.dead_below.range(2, 10).value = 5
+    if case == "fitted_count":
+        sample[1].repeat.range(1, 6)
+    probe = make_polarized_probe((1, case == "canted", case == "canted", 1))
+    evaluator = build_evaluator(simulate_problem(r.Experiment(sample=sample, probe=probe)), refinement=MAX_REFINEMENT)
+    assert (evaluator.fallback_reason is None) == (case != "fitted_count")
+    # In refl1d, rounding errors would decide the order of two coincident interfaces that differ in roughness.
+    values = evaluator.space.denormalize(evaluator.space.sample_uniform(20, np.random.default_rng(5)))
+    points = evaluator.space.normalize(np.round(8 * values) / 8)
+    assert compute_relative_errors(evaluator, points, 1e-9).max() < 2e-3
 
 
 def test_profile_is_drawn_for_its_own_parameters_and_once_for_all_contrasts():

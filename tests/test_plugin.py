@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from bumps import fitters, lsqerror
 from bumps.fitproblem import FitProblem, load_problem
-from refl1d.names import SLD, Experiment, PolymerBrush, QProbe
+from refl1d.names import SLD, Experiment, FunctionalProfile, PolymerBrush, QProbe
 
 import refl1d_ml
 from refl1d_ml.plugin.startup import get_module_name
@@ -39,6 +39,7 @@ problem = FitProblem(experiment)
 {ending}
 """
 UNDERESTIMATED_ERRORS = "probe.dR = probe.dR / 3"
+DRAW_FUNCTION = "def draw(z, unused): return 0 * z + film.material.rho.value"
 # Removes the plugin from an interpreter, as on a machine where it is not installed.
 REMOVE_PLUGIN = """
 import sys
@@ -128,7 +129,7 @@ def test_file_that_the_script_leaves_open_is_flushed_at_exit(reference):
 @pytest.mark.slow
 def test_help_lists_the_fitter_and_its_options():
     text = run_command(find_program("refl1d"), "--help").stdout
-    assert all(option in text for option in ("--ml-net", "--ml-samples", "--ml-error-scale", "newton, ml]"))
+    assert all(option in text for option in ("--ml-net", "--ml-samples", "--ml-error-scale", ", ml]"))
 
 
 @pytest.mark.slow
@@ -168,15 +169,21 @@ def test_sampled_export_repeats_with_a_seed_and_names_one_best_fit():
 
 
 @pytest.mark.slow
-def test_model_whose_function_reads_the_scripts_parameters_is_fitted_whole():
+@pytest.mark.parametrize(
+    "definition", [DRAW_FUNCTION, "import drawing; drawing.film, draw = film, drawing.draw"], ids=["script", "module"]
+)
+def test_model_whose_function_reads_global_parameters_is_fitted_whole(definition, monkeypatch):
     """bumps fits a deep copy, in which the function would read the original's constant SLD."""
-    change = """
+    Path("drawing.py").write_text(DRAW_FUNCTION)
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()), prepend=os.pathsep)
+    monkeypatch.syspath_prepend(Path.cwd())
+    change = f"""
 film = sample[1]
 film.interface.value, film.thickness.value = 0, 160
 experiment.update()
 probe.R = experiment.reflectivity()[1]
 film.material.rho.value = 3.5
-def draw(z, unused): return 0 * z + film.material.rho.value
+{definition}
 layer = FunctionalProfile(film.thickness, 0, profile=draw, unused=film.material.rho, name="film")
 experiment = Experiment(sample=sample[0] | layer | sample[2], probe=probe, dz=5)
 """
@@ -301,6 +308,14 @@ def test_parameter_split_by_the_serializer_is_merged_again(caplog):
     assert loaded_problem.nllf([5.1]) == problem.nllf([5.1]) != problem.nllf([5.9])
 
 
+def test_function_in_a_session_reads_the_parameters_of_the_stored_model():
+    film = SLD("film", rho=4)
+    film.rho.range(3, 7)
+    layer = FunctionalProfile(100, profile=lambda z, unused: 0 * z + film.rho.value, unused=film.rho, name="film")
+    problem, loaded_problem = save_and_load_problem([SLD("Si", rho=2.07) | layer | SLD("air")])
+    assert loaded_problem.nllf([5.1]) == problem.nllf([5.1]) != problem.nllf([5.9])
+
+
 def test_parameters_merged_by_the_serializer_get_a_warning(caplog):
     sample = SLD("Si", rho=2.07) | SLD("film", rho=4)(100, 3) | SLD("air")
     sample[1].thickness.range(50, 200)
@@ -394,6 +409,44 @@ def test_search_and_sampling_print_progress_after_the_message_interval(capsys, m
     fitters.fit(load_problem(write_script()), method="ml", ml_samples=100, verbose=True)
     output = capsys.readouterr().out
     assert all(re.search(f"^{prefix}", output, re.MULTILINE) for prefix in ("Still fitting", "step ", "Sampling"))
+
+
+@pytest.mark.slow
+def test_console_that_cannot_encode_the_result_loses_no_file(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    monkeypatch.setenv("PYTHONUTF8", "1")  # bumps writes its files in the locale's encoding.
+    script = write_script("sample[1].material.rho.name = 'film ρ'")
+    assert r"film \u03c1" in run_refl1d(script, "--fit=ml", "--export=out", "--err").stdout
+    assert "film ρ" in read_result()["labels"]
+
+    code = f"""
+import sys
+from bumps.names import fit, load_problem
+fit(load_problem({script!r}), "ml", verbose=True, export="python")
+print(sys.stdout.errors)
+"""
+    output = run_python(code).stdout
+    assert output.count(r"film \u03c1") == 1 and output.endswith("\nstrict\n")
+    assert "film ρ" in read_result("python")["labels"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a file system that accepts any bytes in a name")
+def test_latin_1_file_name_reaches_the_reports_and_the_script(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    probe, name = load_problem(write_script()).active_model.probe, os.fsdecode("café.dat".encode("latin-1"))
+    np.savetxt(name, np.column_stack([probe.Q, probe.R, probe.dR]))
+    options = ["--substrate=Si", "--radiation=neutron", "--layers=1", "--out=results"]
+    assert r"\xc5" in run_command(find_program("refl1d-ml"), "fit", name, *options).stdout  # Å
+    run_refl1d("results/model.py", "--fit=ml", "--export=out")
+    assert read_result()["chisq"] == pytest.approx(read_result("results")["chisq"], rel=0.01)
+
+
+@pytest.mark.skipif(not hasattr(fitters, "save_fit_result"), reason="soft_range raises TypeError in bumps 1.0.4")
+def test_soft_range_is_refused():
+    problem = load_problem(write_script("sample[1].thickness.soft_range(100, 200, 5)"))
+    with pytest.raises(refl1d_ml.InputError, match="'film thickness' has a soft_range"):
+        fitters.fit(problem, method="ml")
 
 
 def test_python_fit_checks_its_options():

@@ -1,6 +1,7 @@
 """A result as a snapshot: its plot, its stored form, its report and its ORSO file."""
 
 import json
+import urllib.request
 
 import matplotlib as mpl
 import numpy as np
@@ -8,7 +9,8 @@ import pytest
 from matplotlib.figure import Figure
 from model_catalog import simulate_problem
 from orsopy import fileio
-from refl1d.names import SLD, Experiment, QProbe, Stack
+from refl1d.names import SLD, Experiment, QProbe, Stack, load4
+from refnx.dataset import OrsoDataset
 from simulated_data import make_film_problem
 
 import refl1d_ml
@@ -39,6 +41,15 @@ def test_result_is_unchanged_by_later_edits():
     np.testing.assert_array_equal(read_plotted_values(restored), expected)
     assert str(restored) == str(result)
     np.testing.assert_array_equal(restored.get_intervals(), result.get_intervals())
+
+
+def test_values_from_a_par_file_match():
+    problem = make_film_problem()
+    result = refl1d_ml.fit(problem, seed=0)
+    problem.setp([float(f"{value:.15g}") for value in result.x])
+    assert not np.array_equal(problem.getp(), result.x) and result.matches(problem)
+    problem.setp(result.x * (1 + 1e-12))
+    assert not result.matches(problem)
 
 
 def test_changed_range_does_not_match():
@@ -80,6 +91,42 @@ def test_orso_file_holds_the_data_the_fit_and_a_model_that_reproduces_it(name, t
     theory = Experiment(sample=Stack(slabs[::-1]), probe=QProbe(original.Q, original.dQ)).reflectivity()[1]
     scale = original.intensity.value * (original.back_absorption.value if original.back_reflectivity else 1)
     np.testing.assert_allclose(scale * theory + original.background.value, datasets[0].data[:, 4], rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["film", "collinear"])
+def test_orso_file_has_the_analysis_and_opens_in_load4(name, tmp_path):
+    problem, path = simulate_problem(name), str(tmp_path / "fit.ort")
+    result = refl1d_ml.fit(problem, seed=0)
+    result.save_orso(path)
+    for dataset in fileio.load_orso(path):
+        analysis = dataset.info.analysis
+        assert (analysis["chisq"], analysis["error_scale"]) == (result.chisq, result.error_scale)
+        rows = [(item["name"], item["value"], item["stderr"]) for item in analysis["parameters"]]
+        assert rows == list(zip(result.labels, result.x, result.stderr, strict=True))
+
+    probes = load4(path), problem.active_model.probe
+    for actual, expected in zip(*(getattr(probe, "xs", [probe]) for probe in probes), strict=True):
+        assert (actual is None) == (expected is None)
+        for field in () if expected is None else ("Q", "dQ", "R", "dR"):
+            np.testing.assert_allclose(getattr(actual, field), getattr(expected, field), rtol=1e-12)
+
+
+def test_refnx_reproduces_the_fitted_curve_from_the_orso_file(tmp_path):
+    problem = make_film_problem()
+    refl1d_ml.fit(problem, seed=0).save_orso(tmp_path / "fit.ort")
+    dataset, experiment = OrsoDataset(tmp_path / "fit.ort"), problem.active_model
+    probe = experiment.probe
+    np.testing.assert_allclose(dataset.data, [probe.Q, probe.R, probe.dR, 2.3548 * probe.dQ], rtol=1e-4)
+    structure, _, _ = dataset.setup_analysis()
+    expected = Experiment(sample=experiment.sample, probe=QProbe(probe.Q, 0 * probe.Q)).reflectivity()[1]
+    np.testing.assert_allclose(structure.reflectivity(probe.Q), expected, rtol=1e-6)
+
+
+def test_request_to_the_orso_web_service_fails_a_test():
+    """Every test runs under the mock `block_web_requests`, so none of the tested paths sends such a request."""
+    assert urllib.request.urlopen.__module__ != "urllib.request"
+    with pytest.raises(pytest.fail.Exception, match="A request to"):
+        fileio.model_language.SampleModel("air | Ni 10 | Si").resolve_to_layers()
 
 
 def test_report_escapes_names_and_lists_fixed_values(tmp_path):

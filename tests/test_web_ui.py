@@ -33,6 +33,13 @@ R, dR = np.random.default_rng(0).normal(theory, 0.03 * theory), 0.03 * theory
 problem = FitProblem(experiment_class(sample=sample, probe=QProbe(q, 0 * q, R=R, dR=dR, background=1e-7)))
 """
 FILM = "sample[2].thickness.range(50, 200)\nsample[2].material.rho.range(3, 7)\n"
+# The SLD of `layer.end` is a function, which a deep copy shares with its original.
+FUNCTIONAL = """
+layer = FunctionalProfile(100, profile={profile}, rho=5, name="film")
+layer.rho.range(3, 7)
+layer.thickness.range(50, 200)
+sample = SLD("Si", rho=2.07)(0, 3) | layer | layer.end(40, 4) | SLD("cap", rho=1)(30, 3) | air
+"""
 MODELS = {
     "film": FILM,
     "shifted": FILM + "shift = -6e-4",
@@ -45,16 +52,22 @@ brush = PolymerBrush(polymer=SLD("polymer", rho=1.4), solvent=solvent, base_vf=6
 brush.base.range(10, 70)
 sample = SLD("Si", rho=2.07)(0, 3) | brush(200, 0) | solvent
 """,
-    "slow": FILM + "from slow_experiment import SlowExperiment as experiment_class",
+    "slow": FILM + "from helper import SlowExperiment as experiment_class",
+    "functional": FUNCTIONAL.format(profile="lambda z, rho: 0 * z + rho"),
+    "global": f"import helper\n{FUNCTIONAL.format(profile='helper.draw')}helper.parameter = layer.rho",
 }
 # A module, because bumps cannot read a session whose history has a class that a script defined.
-SLOW_EXPERIMENT = """
-import time
+HELPER_MODULE = """
+import threading
 from refl1d.experiment import Experiment
+
+def draw(z, rho):
+    return 0 * z + parameter.value
 
 class SlowExperiment(Experiment):
     def residuals(self):
-        time.sleep(0.02)
+        if stop_event := getattr(threading.current_thread(), "fit_abort_event", None):
+            stop_event.wait(0.3)
         return 2 * super().residuals()
 """
 
@@ -97,7 +110,7 @@ class WebUI:
         return self.page.get_by_role("alert").filter(has=self.page.get_by_text(title, exact=True))
 
     def select_tab(self, title):
-        self.page.get_by_role("link", name=title, exact=True).last.click()
+        self.page.locator(".nav-tabs").get_by_text(title, exact=True).last.click()
 
     def select_menu_item(self, menu, item):
         self.page.locator("nav.navbar").get_by_text(menu, exact=True).click()
@@ -106,7 +119,7 @@ class WebUI:
     def confirm_file_dialog(self, name):
         dialog = self.page.locator("dialog[open]")
         # After an export, the dialog opens in the exported directory.
-        dialog.get_by_role("link", name=self.directory.name, exact=True).click()
+        dialog.locator(".breadcrumb").get_by_text(self.directory.name, exact=True).click()
         self.expect(dialog.locator(".breadcrumb-item").last).to_have_text(self.directory.name)
         if (self.directory / name).is_file():
             dialog.get_by_title(name, exact=True).click()
@@ -153,6 +166,17 @@ class WebUI:
         self.panel.locator("tr", has_text=label).get_by_role("checkbox").click()
         self.wait_for_event('"updated_parameters"', start_index)
 
+    def load_history_entry(self, label):
+        start_index = len(self.frames)
+        self.select_tab("History")
+        self.panel.locator("tr", has_text=label).first.get_by_role("button", name="Load").click()
+        self.wait_for_event('"updated_model"', start_index)
+
+    def start_slow_fit(self):
+        self.load_model("slow")
+        self.start_fit()
+        self.expect(self.get_notification("ML fit in progress")).to_contain_text("refl1d's evaluator")
+
     def show_plot(self, title):
         self.select_tab("Custom")
         self.panel.locator("#plot_select").select_option(label=f"0: {title}")
@@ -193,7 +217,7 @@ def web_ui(tmp_path_factory):
     directory = tmp_path_factory.mktemp("web_ui")
     for name, model in MODELS.items():
         (directory / f"{name}.py").write_text(SCRIPT.format(model=model))
-    (directory / "slow_experiment.py").write_text(SLOW_EXPERIMENT)
+    (directory / "helper.py").write_text(HELPER_MODULE)
     with socket.create_server(("127.0.0.1", 0)) as probe_socket:
         port = probe_socket.getsockname()[1]
     command = [sys.executable, "-m", "refl1d", "fixed.py", "--headless", f"--port={port}", "--parallel=1"]
@@ -209,6 +233,8 @@ def web_ui(tmp_path_factory):
                 interface.wait_for_event("probe", 0)  # The upgrade from polling to a WebSocket.
                 # The left panel would redraw the data after every change.
                 interface.select_menu_item("Layout", "full")
+                interface.select_tab("History")  # By default, ten loaded models displace every fit from it.
+                interface.panel.locator("input[type=number]").fill("100")
                 yield interface
         finally:
             server.kill()
@@ -242,13 +268,69 @@ def test_diagnostics_solutions_and_samples_are_shown_and_saved(ui, monkeypatch):
 
 
 def test_long_fit_shows_progress_and_can_be_stopped(ui):
-    ui.load_model("slow")
-    ui.start_fit()
-    ui.expect(ui.get_notification("ML fit in progress")).to_contain_text("refl1d's evaluator")
+    ui.start_slow_fit()
     ui.page.get_by_text("Fitting: ml step").wait_for()
     ui.page.get_by_role("button", name="Stop").click()
     ui.expect(ui.get_notification("Check the ML fit")).to_contain_text("stopped")
     ui.expect(ui.get_notification("ML fit in progress")).to_have_count(0)
+
+
+def test_edit_during_a_fit_is_refused(ui):
+    ui.start_slow_fit()
+    ui.toggle_parameter("film rho")
+    ui.expect(ui.get_notification("The edit was not applied")).to_contain_text("Press Stop")
+    ui.expect(ui.panel.locator("tr", has_text="film rho").get_by_role("checkbox")).to_be_checked()
+    ui.page.get_by_role("button", name="Stop").click()
+    ui.expect(ui.get_notification("Check the ML fit")).to_contain_text("stopped")
+    result, _ = ui.export_results("refused")
+    assert result["labels"] == ["film rho", "film thickness"] and not result["out_of_date"]
+    np.testing.assert_allclose(np.loadtxt(ui.directory / "refused/slow.par", usecols=2), result["x"])
+
+
+def test_model_that_is_loaded_during_a_fit_stays(ui):
+    ui.start_slow_fit()
+    ui.load_model("two_minima")
+    ui.expect(ui.page.get_by_role("button", name="Stop")).to_have_count(0)
+    assert ui.export_results("replaced") == (None, "")
+    assert "root" in (ui.directory / "replaced/two_minima.par").read_text()
+
+
+def test_history_entry_with_a_function_is_fitted_as_its_own_model(ui):
+    ui.load_model("functional")
+    ui.edit_cell("Summary", "film rho", 0, "3.2")
+    ui.edit_cell("Summary", "film thickness", 0, "60")
+    ui.load_history_entry("Loaded model: functional")
+    start_index = len(ui.frames)
+    ui.run_fit()
+    ui.wait_for_event(r'"active_fit".*"step":[1-9]', start_index)
+    result, _ = ui.export_results("history")
+    assert result["x"] == pytest.approx([5, 100], rel=0.01) and not result["out_of_date"]
+    problem = load_problem(ui.directory / "functional.py")
+    assert result["nllf"] == pytest.approx(problem.nllf(result["x"]))
+
+
+def test_model_that_reads_a_module_shows_progress_and_is_refused_from_the_history(ui):
+    ui.load_model("global")
+    start_index = len(ui.frames)
+    ui.run_fit()
+    ui.wait_for_event(r'"active_fit".*"step":[1-9]', start_index)
+    assert ui.export_results("global")[0]["x"] == pytest.approx([5, 100], rel=0.01)
+    ui.load_history_entry("Loaded model: global")
+    ui.start_fit()
+    ui.expect(ui.get_notification("The ML fit did not start")).to_contain_text("Load the model script again")
+
+
+def test_saved_and_applied_parameters_keep_the_result_current(ui):
+    ui.load_model("film")
+    ui.run_fit()
+    ui.select_menu_item("File", "Save Parameters")
+    ui.confirm_file_dialog("saved.par")
+    wait_until((ui.directory / "saved.par").exists)
+    start_index = len(ui.frames)
+    ui.select_menu_item("File", "Apply Parameters")
+    ui.confirm_file_dialog("saved.par")
+    ui.wait_for_event("Applied parameters", start_index)
+    assert not ui.export_results("applied")[0]["out_of_date"]
 
 
 def test_edit_after_fit_marks_the_unchanged_result_as_out_of_date(ui):
@@ -301,7 +383,7 @@ def test_custom_tab_shows_the_solutions_or_a_hint(ui):
     ui.expect(ui.panel).to_contain_text("choose ML global search")
     ui.select_tab("History")
     ui.expect(ui.panel).to_contain_text("Fit complete: lm")
-    ui.panel.locator("tr", has_text="Fit complete: ml").last.get_by_role("button", name="Load").click()
+    ui.load_history_entry("Fit complete: ml")
     expect_solutions()
 
 

@@ -22,10 +22,11 @@ def format_fit_as_orso(snapshot: Snapshot, analysis: Mapping[str, object]) -> st
     for index, curve in enumerate(snapshot.curves):
         info = fileio.Orso.empty()
         info.data_set = index
-        info.user_data["analysis"] = dict(analysis)
+        info.analysis = dict(analysis)
         info.data_source.experiment.probe = _PROBES.get(curve.radiation)
         info.data_source.sample = fileio.Sample(curve.name, model=models.get(curve.model_index))
         settings = info.data_source.measurement.instrument_settings
+        settings.incident_angle = settings.wavelength = None  # refl1d's load4 fails on orsopy's empty values.
         settings.polarization = fileio.data_source.Polarization(_POLARIZATIONS[curve.cross_section])
         info.reduction.software = fileio.Software("refl1d-ml", version("refl1d-ml"))
         info.columns = [

@@ -61,7 +61,7 @@ def write_report(result: FitResult, name: str, json_path: Path, html_path: Path,
     texts = {json_path: json.dumps(record | {"out_of_date": is_out_of_date}), html_path: "\n".join(parts)}
     for path, text in texts.items():
         with write_atomically(path) as temporary_path:
-            temporary_path.write_text(text, encoding="utf-8")
+            temporary_path.write_text(text, encoding="utf-8", errors="backslashreplace")  # for a file name
 
 
 def _format_posterior(result: FitResult) -> list[str]:

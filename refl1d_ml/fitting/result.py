@@ -14,7 +14,7 @@ from refl1d_ml.errors import InputError
 from refl1d_ml.fitting.diagnostics import Diagnostic
 from refl1d_ml.fitting.html_fragments import format_diagnostics, format_paragraphs, format_table, round_to_uncertainty
 from refl1d_ml.fitting.posterior import interpolate_quantile
-from refl1d_ml.fitting.snapshot import Snapshot, read_parameters
+from refl1d_ml.fitting.snapshot import ParameterState, Snapshot, are_values_equal, read_parameters
 from refl1d_ml.storage import write_atomically
 
 if TYPE_CHECKING:
@@ -103,10 +103,12 @@ class FitResult:
 
     def matches(self, problem: Any) -> bool:
         """Whether `problem` still has this fit's values, ranges and cost."""
+        stored, current = self.snapshot.parameters, read_parameters(problem)
         return (
             tuple(map(str, problem.labels())) == self.labels
-            and np.array_equal(problem.getp(), self.x)
-            and self.snapshot.parameters in ((), read_parameters(problem))
+            and are_values_equal(problem.getp(), self.x)
+            and len(stored) in (0, len(current))
+            and all(map(ParameterState.matches, stored, current, strict=False))
             and bool(np.isclose(problem.nllf(), self.nllf, rtol=1e-9))
         )
 

@@ -24,6 +24,14 @@ class ParameterState:
     value: float
     prior: str  # its range or distribution; empty if it is fixed
 
+    def matches(self, other: ParameterState) -> bool:
+        return (self.name, self.prior) == (other.name, other.prior) and are_values_equal(self.value, other.value)
+
+
+def are_values_equal(first: FloatArray | float, second: FloatArray | float) -> bool:
+    """To the 15 digits of a .par file."""
+    return np.allclose(first, second, rtol=1e-14, atol=0)
+
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:

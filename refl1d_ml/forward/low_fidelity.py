@@ -16,9 +16,9 @@ from refl1d_ml.forward.backends.base import BaseEvaluator
 from refl1d_ml.forward.backends.cpu import CpuEvaluator
 from refl1d_ml.forward.datasets import is_reflectometry, read_datasets
 from refl1d_ml.forward.evaluator import Evaluator
+from refl1d_ml.forward.parameter_space import evaluate_or_nan
 from refl1d_ml.forward.slab_map import SlabMap
 from refl1d_ml.forward.translate.experiments import translate_problem
-from refl1d_ml.forward.translate.expressions import evaluate_or_nan
 
 SAMPLE_COUNT = 12
 MIN_SLOPE = 1e-4

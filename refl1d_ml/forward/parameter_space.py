@@ -1,6 +1,6 @@
 """The normalized coordinates of the search."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
@@ -125,3 +125,12 @@ def preserve_parameter_values(problem: FitProblem) -> Iterator[None]:
         yield
     finally:
         problem.setp(values)
+
+
+def evaluate_or_nan(function: Callable[..., Any], *arguments: Any) -> Any:
+    """As in bumps, a point at which the user's model raises has no finite cost."""
+    try:
+        with np.errstate(all="ignore"):
+            return function(*arguments)
+    except Exception:
+        return np.nan

@@ -16,11 +16,11 @@ from refl1d_ml.forward.backends.base import BaseEvaluator
 from refl1d_ml.forward.datasets import is_reflectometry, read_datasets
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.factory import build_evaluator
-from refl1d_ml.forward.parameter_space import ParameterSpace, preserve_parameter_values
+from refl1d_ml.forward.parameter_space import ParameterSpace, evaluate_or_nan, preserve_parameter_values
 from refl1d_ml.forward.part import Part
 from refl1d_ml.forward.partition import Partition, compute_prior_weights
 from refl1d_ml.forward.residual_transform import ResidualTransform
-from refl1d_ml.forward.translate.expressions import ExpressionTranslator, evaluate_or_nan
+from refl1d_ml.forward.translate.expressions import ExpressionTranslator
 from refl1d_ml.forward.validation import check_problem
 
 MIN_PART_COUNT = 5

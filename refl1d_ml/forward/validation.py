@@ -3,10 +3,12 @@
 from typing import Any
 
 import numpy as np
+from bumps.bounds import SoftBounded
 from bumps.fitproblem import FitProblem
 from refl1d.experiment import ExperimentBase
 from refl1d.sample.layers import Repeat, Stack
 
+from refl1d_ml import compat
 from refl1d_ml.errors import InputError
 from refl1d_ml.forward.datasets import get_component_experiments, get_component_probes, get_probe_array
 from refl1d_ml.options import check_is_problem
@@ -46,6 +48,12 @@ def check_problem(problem: Any, needs_data: bool = True, needs_jacobian: bool = 
     for parameter in problem.parameters:
         if not np.isfinite(parameter.value):
             raise InputError(f"The parameter {parameter.name!r} starts at {parameter.value}. Give it a finite value.")
+    for parameter in compat.get_bounded_parameters(problem):
+        if isinstance(parameter.prior, SoftBounded):
+            raise InputError(
+                f"The parameter {parameter.name!r} has a soft_range, which the ml fitter does not support. "
+                "Use .range(low, high) or .dev(sigma)."
+            )
 
 
 def check_degrees_of_freedom(problem: Any) -> None:

@@ -21,7 +21,8 @@ _SPIN_SIGNS = str.maketrans("pm", "+-")
 
 def build_probe(datasets: list[Dataset], filename: str, options: LoadOptions) -> Any:
     """`datasets` are all unpolarized, or each has a different cross-section as its `spin`."""
-    name = options.probe_options.get("name") or Path(filename).stem
+    # Names go into figures and UTF-8 files, so escape any bytes of the path that the locale could not decode.
+    name = options.probe_options.get("name") or Path(filename).stem.encode(errors="backslashreplace").decode()
     curve_options = {key: value for key, value in options.probe_options.items() if key not in FIELD_OPTIONS}
     components = []
     for index, dataset in enumerate(datasets):

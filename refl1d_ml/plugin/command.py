@@ -1,15 +1,17 @@
 """Adapts the `refl1d` and `bumps` commands: checks before an `ml` fit, its console output, and its exit status."""
 
+import io
 import json
 import shlex
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from refl1d_ml.errors import InputError
+from refl1d_ml.plugin.console import print_escaped
 from refl1d_ml.plugin.export import check_writable, get_basename
 from refl1d_ml.plugin.patching import patch_function
 from refl1d_ml.plugin.results import set_record
@@ -63,13 +65,17 @@ def adapt_cli(cli: Any) -> None:
             if state.ml_outcome is None:
                 # bumps has logged the error, and would export the starting values as if they were a fit.
                 raise SystemExit(1)
-            _print_result(state.ml_outcome, state.problem.fitProblem, options)
-            for step in completion_steps:
-                if step.__name__ != "show_results":
-                    await step(app)
+            try:
+                for step in completion_steps:
+                    if step.__name__ != "show_results":
+                        await step(app)
+            finally:
+                with redirect_stdout(io.StringIO()) as output:
+                    _print_result(state.ml_outcome, state.problem.fitProblem, options)
+                print_escaped(output.getvalue().rstrip("\n"))
             if options.export:
                 report_path = Path(options.export, f"{get_basename(state.problem.fitProblem)}-ml.html")
-                print(f"Report: {report_path}")  # noqa: T201
+                print_escaped(f"Report: {report_path}")
 
         return [adapt_startup_step(step) for step in startup_steps], [complete_command] if completion_steps else []
 

@@ -1,16 +1,17 @@
 """The `ml` fitter and its registration. bumps always imports this module, so the driver loads only in `solve`."""
 
 import logging
+import math
 import sys
 import threading
 import time
 import warnings
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from bumps.fitters import ConsoleMonitor, DreamFit, FitBase, MonitorRunner
 
 from refl1d_ml.errors import InputError
+from refl1d_ml.plugin.console import print_escaped
 from refl1d_ml.plugin.results import RESULT_KEY, set_thread_outcome
 from refl1d_ml.plugin.settings import DEFAULTS, FITTER_ID, FITTER_NAME, SETTINGS, check_settings
 from refl1d_ml.plugin.startup import get_module_name, import_bumps_module
@@ -37,7 +38,7 @@ class MLFit(FitBase):
     def solve(self, monitors: MonitorRunner, mapper: Any = None, **options: Any) -> tuple[FloatArray, float]:
         adapter = _MonitorAdapter(monitors)
         from refl1d_ml.fitting.driver import FitCallbacks, fit
-        from refl1d_ml.plugin.problem_copy import depends_on_original
+        from refl1d_ml.plugin.problem_copy import select_problem_to_fit
 
         callbacks = FitCallbacks(adapter.should_stop, adapter.report_progress, adapter.report_message)
         options = {name: value for name, value in options.items() if name not in ("abort_test", "fit", RESULT_KEY)}
@@ -45,10 +46,11 @@ class MLFit(FitBase):
             check_settings(options)
             for name in sorted(options.keys() - SETTINGS.keys()):
                 warnings.warn(f"The ml fitter ignores {name}; its options are {', '.join(SETTINGS)}.", stacklevel=3)
-            problem, original = self.problem, getattr(threading.current_thread(), "problem", None)
-            if depends_on_original(problem, original):
-                # The server would move the original's parameters to each point that the fit reports.
-                problem, callbacks = original, replace(callbacks, on_progress=None)
+            original = getattr(threading.current_thread(), "problem", None)  # The server fits a copy of this.
+            problem = select_problem_to_fit(self.problem, original)
+            if problem is original:
+                for monitor in monitors.monitors:
+                    monitor.improvement_delta = math.inf  # The server sets the original to each improvement.
             self.result = fit(
                 problem,
                 options.get("ml_net"),
@@ -74,7 +76,7 @@ class MLFit(FitBase):
         return self.result.covariance
 
     def show(self) -> None:
-        print(self.result)  # noqa: T201  bumps redirects this to the web UI's log.
+        print_escaped(self.result)  # bumps redirects this to the web UI's log.
 
     @classmethod
     def max_steps(cls, problem: Any = None, options: Any = None) -> int:
@@ -119,6 +121,9 @@ class _ProgressMonitor(ConsoleMonitor):
 
     def show_improvement(self, history: Any) -> None:
         pass
+
+    def info(self, message: str) -> None:
+        print_escaped(message)
 
     def final(self, history: Any, best: Any) -> None:
         pass

@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from refl1d_ml.plugin.console import print_escaped
 from refl1d_ml.plugin.export import check_writable
 from refl1d_ml.plugin.patching import patch_function
 from refl1d_ml.plugin.results import (
@@ -49,14 +50,15 @@ def adapt_fitters(fitters: Any) -> None:
             fitters.save_fit(session, problem, fit, label=f"Fit complete: {FITTER_ID}")
         if export is not None:
             import_bumps_module("api").export_fit(export, problem, fit, basename=arguments.get("name"))
+        if arguments.get("verbose"):
+            fitters.show_table(problem, fit)
         return fit
 
     @patch_function(fitters, "show_table")
     def show_table(original: Callable[..., None], problem: Any, results: Any) -> None:
-        # With verbose=True, bumps calls this function before run_fit has attached the result.
-        if results.method == FITTER_ID and (result := results.get("ml") or get_thread_outcome()):
-            print(result)  # noqa: T201
-        else:
+        if result := results.get("ml"):
+            print_escaped(result)
+        elif results.method != FITTER_ID or get_thread_outcome() is None:  # Else run_fit prints, after the export.
             original(problem, results)
 
     @patch_function(fitters, "save_fit")

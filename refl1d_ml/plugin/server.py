@@ -33,11 +33,12 @@ def adapt_api(api: Any) -> None:
     _adapt_editing(api)
 
 
+def _is_ml_fit_running(state: Any) -> bool:
+    return state.fit_thread is not None and state.fit_thread.fitclass.id == FITTER_ID
+
+
 def _adapt_fitting(api: Any) -> None:
     state, fit_thread = api.state, import_bumps_module("fit_thread")
-
-    def is_ml_fit_running() -> bool:
-        return state.fit_thread is not None and state.fit_thread.fitclass.id == FITTER_ID
 
     @patch_function(api, "start_fit_thread")
     async def start_fit(
@@ -49,6 +50,7 @@ def _adapt_fitting(api: Any) -> None:
                 # Before bumps discards the previous fit.
                 check_settings(options, lambda name: f'The fit option "{SETTINGS[name].label}"')
                 _check_free_parameters(state.problem.fitProblem)
+                _check_is_independent(state)
         except InputError as error:
             await notify_user(api, "fit", "The ML fit did not start", [str(error)])
             if not api.EMITTERS:  # There is no web UI, so the caller is a program.
@@ -63,7 +65,7 @@ def _adapt_fitting(api: Any) -> None:
 
     @patch_function(api, "_fit_progress_handler")
     async def handle_progress(original: Callable[..., Any], event: dict[str, Any]) -> None:
-        if is_ml_fit_running():
+        if _is_ml_fit_running(state):
             active_fit = state.shared.active_fit
             if event.get("message") == "ml_message":
                 await notify_user(api, "fit", "ML fit in progress", [event["text"]], log=False)
@@ -73,7 +75,7 @@ def _adapt_fitting(api: Any) -> None:
 
     @patch_function(api, "_fit_complete_handler")
     async def handle_completion(original: Callable[..., Any], event: dict[str, Any]) -> None:
-        if not is_ml_fit_running():
+        if not _is_ml_fit_running(state):
             await original(event)
             return
         outcome = get_thread_outcome(state.fit_thread)
@@ -88,6 +90,7 @@ def _adapt_fitting(api: Any) -> None:
             state.ml_outcome = outcome
             title, messages = "Check the ML fit", [diagnostic.message for diagnostic in outcome.diagnostics]
             set_record(state.fitting, serialize_result(outcome))
+        await cancel_notifications(api, "edit")
         await notify_user(api, "fit", title, messages)
         await original(event)
 
@@ -107,8 +110,26 @@ def _check_free_parameters(problem: Any) -> None:
             )
 
 
+def _check_is_independent(state: Any) -> None:
+    """Raise InputError for a History entry that `rebind_parameters` could not repair."""
+    from refl1d_ml.plugin.problem_copy import depends_on_original
+
+    loaded_problem = getattr(state, "ml_loaded_problem", None)
+    if state.fit_thread is None and depends_on_original(state.problem.fitProblem, loaded_problem):
+        raise InputError(
+            "This History entry has a function that reads the parameters of an earlier model. "
+            "Load the model script again before fitting."
+        )
+
+
 def _adapt_loading(api: Any) -> None:
     state = api.state
+
+    async def stop_ml_fit() -> None:
+        """At the end of a fit, bumps restores the model that was fitted."""
+        if _is_ml_fit_running(state):
+            state.fit_abort_event.set()
+            await api.wait_for_fit_complete()
 
     async def notify_of_loaded_model() -> None:
         await cancel_notifications(api, "fit", "export")
@@ -116,14 +137,18 @@ def _adapt_loading(api: Any) -> None:
 
     @patch_function(api, "set_problem")
     async def set_problem(original: Callable[..., Any], problem: Any, *args: Any, **kwargs: Any) -> None:
+        await stop_ml_fit()
+        state.ml_loaded_problem = problem
         apply_script_selection(state, problem)
         await original(problem, *args, **kwargs)
         await notify_of_loaded_model()
 
-    for name in ("load_session", "reload_history_item"):
+    # bumps 1.0.4 has no update_serialized_problem.
+    for name in {"load_session", "reload_history_item", "update_serialized_problem"} & api.REGISTRY.keys():
 
         @patch_function(api, name)
         async def load_stored_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+            await stop_ml_fit()
             await original(*args, **kwargs)
             await notify_of_loaded_model()
 
@@ -159,3 +184,14 @@ def _adapt_editing(api: Any) -> None:
         await original(parameter_id, property, value)
         if record is not None:
             set_record(state.fitting, record)  # bumps discards the fit when a parameter is freed or fixed.
+
+    # bumps assigns the result of a fit by position, so fixing one parameter would shift the values of the others.
+    for name in ("set_parameter", "apply_parameters", "shake_parameters"):
+
+        @patch_function(api, name)
+        async def edit_unless_fitting(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+            if not _is_ml_fit_running(state):
+                await original(*args, **kwargs)
+                return
+            await notify_user(api, "edit", "The edit was not applied", ["An ML fit is running. Press Stop first."])
+            state.shared.updated_parameters = api.now_string()  # The client displays the model's values again.

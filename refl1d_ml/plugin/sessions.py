@@ -3,11 +3,11 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 from refl1d_ml.plugin.patching import patch_function
+from refl1d_ml.plugin.rebinding import list_parameters, rebind_parameters
 from refl1d_ml.plugin.settings import FITTER_ID, add_default_settings
 
 logger = logging.getLogger(__name__)
@@ -71,6 +71,12 @@ def adapt_state(backend: Any) -> None:
                 "Load the model script again before fitting.",
             )
 
+    @patch_function(backend.State, "reload_history_item")
+    def reload_history_item(original: Callable[..., None], state: Any, name: str) -> None:
+        original(state, name)
+        problem = state.problem.fitProblem
+        state.problem.fitProblem, _ = rebind_parameters(problem, list_parameters(problem))
+
     @patch_function(backend.State, "read_session_file")
     def read_session(original: Callable[..., None], state: Any, *args: Any, **kwargs: Any) -> None:
         original(state, *args, **kwargs)
@@ -94,39 +100,26 @@ def _get_labels(problem: Any) -> list[str]:
 def _merge_split_parameters(problem: Any) -> Any:
     """Return a deserialized problem with one object for each parameter id.
 
-    bumps pickles each layer that is not a dataclass, such as PolymerBrush, on its own. A parameter that the layer
-    shares with the rest of the model is therefore read as independent copies with the same id.
+    bumps pickles each function, and each layer that is not a dataclass, such as PolymerBrush, on its own. A parameter
+    that it shares with the rest of the model is therefore read as independent copies with the same id.
     """
-    from bumps.parameter import Parameter, flatten
-
-    parameters = flatten(problem.model_parameters())
-    parameters += flatten([parameter.parameters() for parameter in parameters])  # The operands of expressions.
-    copies_by_id: dict[str, dict[int, Any]] = defaultdict(dict)
-    for parameter in parameters:
-        if isinstance(parameter, Parameter):
-            copies_by_id[parameter.id][id(parameter)] = parameter
-    mergeable_groups, diverged_names = [], []
-    for first, *others in (list(copies.values()) for copies in copies_by_id.values() if len(copies) > 1):
+    copies_by_id = defaultdict(list)
+    for parameter in list_parameters(problem):
+        copies_by_id[parameter.id].append(parameter)
+    kept_parameters, diverged_names = [], []
+    for first, *others in copies_by_id.values():
+        kept_parameters.append(first)
         # Copies differ if the split model was fitted or edited and then saved again.
-        if all(_get_state(other) == _get_state(first) for other in others):
-            mergeable_groups.append([first, *others])
-        else:
+        if any(_get_state(other) != _get_state(first) for other in others):
+            kept_parameters += others
             diverged_names.append(str(first.name))
 
-    if mergeable_groups:
-        # deepcopy replaces every reference to an object by that object's entry in the memo.
-        memo: dict[int, Any] = {}
-        for group in mergeable_groups:
-            memo.update(dict.fromkeys(map(id, group), object.__new__(type(group[0]))))
-        for first, *_ in mergeable_groups:
-            vars(memo[id(first)]).update(deepcopy(vars(first), memo))
-        problem = deepcopy(problem, memo)
-        problem.model_reset()
-        names = ", ".join(str(first.name) for first, *_ in mergeable_groups)
+    problem, merged_names = rebind_parameters(problem, kept_parameters)
+    if merged_names:
         _add_serializer_warning(
             problem,
-            f"bumps' serializer has split shared parameters into independent copies: {names}. refl1d-ml has merged "
-            "them again; without it, this file opens as a different model.",
+            f"bumps' serializer has split shared parameters into independent copies: {', '.join(merged_names)}. "
+            "refl1d-ml has merged them again; without it, this file opens as a different model.",
         )
     if diverged_names:
         _add_serializer_warning(

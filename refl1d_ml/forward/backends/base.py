@@ -9,11 +9,10 @@ import numpy as np
 from refl1d_ml.arrays import BoolArray, FloatArray, IntArray
 from refl1d_ml.compat import clear_polymer_solutions
 from refl1d_ml.forward.datasets import Dataset
-from refl1d_ml.forward.parameter_space import ParameterSpace
+from refl1d_ml.forward.parameter_space import ParameterSpace, evaluate_or_nan
 from refl1d_ml.forward.prior import Prior
 from refl1d_ml.forward.residual_transform import ResidualTransform
 from refl1d_ml.forward.slab_map import SlabMap
-from refl1d_ml.forward.translate.expressions import evaluate_or_nan
 from refl1d_ml.numerics.parallel import map_chunks
 
 

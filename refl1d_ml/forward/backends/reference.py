@@ -13,10 +13,10 @@ from refl1d_ml.forward.backends.scalar_black_box import ScalarBlackBox
 from refl1d_ml.forward.backends.secant_fits import run_secant_fits
 from refl1d_ml.forward.datasets import Dataset
 from refl1d_ml.forward.local_fits import LocalFits
-from refl1d_ml.forward.parameter_space import ParameterSpace
+from refl1d_ml.forward.parameter_space import ParameterSpace, evaluate_or_nan
 from refl1d_ml.forward.residual_transform import ResidualTransform
 from refl1d_ml.forward.tape.black_box import BlackBox
-from refl1d_ml.forward.translate.expressions import ExpressionTranslator, evaluate_or_nan
+from refl1d_ml.forward.translate.expressions import ExpressionTranslator
 from refl1d_ml.numerics.processes import ProcessPool
 
 GRADIENT_STEP = 1e-7  # of a parameter's range

@@ -15,7 +15,7 @@ from refl1d.sample.layers import Stack
 
 from refl1d_ml import compat
 from refl1d_ml.arrays import FloatArray
-from refl1d_ml.forward.parameter_space import Q_SHIFT_UNIT, ParameterSpace
+from refl1d_ml.forward.parameter_space import Q_SHIFT_UNIT, ParameterSpace, evaluate_or_nan
 from refl1d_ml.forward.prior import Prior
 from refl1d_ml.forward.profiles.formula import Formula
 from refl1d_ml.forward.profiles.regression import KernelRegression, get_point_count
@@ -296,12 +296,3 @@ def find_constant(samples: FloatArray) -> float | None:
     """The value that all `samples` have to rounding, if there is one."""
     is_constant = len(samples) > 1 and np.ptp(samples) <= 1e-9 * np.abs(samples).max()
     return float(f"{samples.flat[0]:.10g}") if is_constant else None
-
-
-def evaluate_or_nan(function: Callable[..., Any], *arguments: Any) -> Any:
-    """As in bumps, a point at which the user's model raises has no finite cost."""
-    try:
-        with np.errstate(all="ignore"):
-            return function(*arguments)
-    except Exception:
-        return np.nan

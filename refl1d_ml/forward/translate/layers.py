@@ -76,6 +76,8 @@ class SampleTranslator:
         self.has_fitted_repeats |= isinstance(count, Node)
         if isinstance(count, Node) and not self.slabs:
             raise UnsupportedModelError(f"a fitted repeat count in {layer.name!r}, which has no substrate below it")
+        if isinstance(count, Node) and layer.stack.ismagnetic:
+            raise UnsupportedModelError(f"a fitted repeat count in {layer.name!r}, which has magnetic layers")
         start = len(self.slabs)
         for remaining_count in range(max_count, 0, -1):
             if len(self.slabs) > MAX_SLABS:
@@ -83,7 +85,7 @@ class SampleTranslator:
             period_start = len(self.slabs)
             self._add_layer(layer.stack)
             if remaining_count == 1 and len(self.slabs) > period_start:
-                self.slabs[-1] = replace(self.slabs[-1], roughness=self._translator(layer.interface))
+                self._replace_top_roughness(self._translator(layer.interface))
             if remaining_count > min_count and self._slicer.refinement is not None:
                 # An absent period has zero thickness, and continues the slab below the layer.
                 is_present, below = is_positive(count - remaining_count + 0.5), self.slabs[start - 1]
@@ -96,6 +98,15 @@ class SampleTranslator:
                     )
                     for slab in self.slabs[period_start:]
                 ]
+
+    def _replace_top_roughness(self, roughness: Value) -> None:
+        """As in refl1d, a magnetic interface of the top slab keeps the roughness that is replaced."""
+        top_slab = self.slabs[-1]
+        if self._sections and roughness != top_slab.roughness:
+            section = self._sections[-1]
+            if section.stop == len(self.slabs) and section.interface_above is None:
+                self._sections[-1] = replace(section, interface_above=top_slab.roughness)
+        self.slabs[-1] = replace(top_slab, roughness=roughness)
 
     def _add_stack(self, stack: Any) -> None:
         index = 0
