@@ -27,10 +27,10 @@ def fix_lattice_size(monkeypatch):
 
     def solve_on_kernel_lattice(*arguments):
         solution, bulk = compute_solutions(np.array([arguments[:6]]))[0], arguments[4]
-        count = round(1 / solution[0])
-        # In a poor solvent, the equations can have several solutions.
-        fractions = solve(*arguments) if bulk else polymer.SCFsolve(*arguments, phi0=solution[1 : 3 + count])
-        return np.append(np.append(fractions, [bulk] * count)[: count + 1], bulk)
+        count, brush_size = round(1 / solution[0]), np.flatnonzero(np.abs(solution[1:] - bulk) > 1e-6)[-1] + 1
+        # refl1d removes layers of the brush from a lattice that ends with over 10 empty ones.
+        fractions = solve(*arguments) if bulk else polymer.SCFsolve(*arguments, phi0=solution[1 : 8 + brush_size])
+        return np.append(fractions[: brush_size + 4], [bulk] * (count - 2 - brush_size))
 
     solve = polymer.SCFcache
     monkeypatch.setattr(polymer, "SCFcache", solve_on_kernel_lattice)
