@@ -1,13 +1,15 @@
 """The evaluator against refl1d itself."""
 
+import json
 import logging
 
 import numpy as np
 import pytest
 from model_catalog import MODEL_CATALOG, make_film_stack, make_q_probe, simulate_problem
 from reference_curves import compute_jacobian_errors, compute_reference_theory, compute_relative_errors
-from refl1d.names import SLD, Experiment, FitProblem, Magnetism, PolarizedQProbe, QProbe, air
+from refl1d.names import SLD, Experiment, FitProblem, Magnetism, PolarizedQProbe, QProbe, Stack, air
 
+import refl1d_ml
 from refl1d_ml.forward.backends.kernels.runner import KernelRunner
 from refl1d_ml.forward.factory import MAX_REFINEMENT, build_evaluator
 from refl1d_ml.optimize.defect_correction import project_to_feasible
@@ -41,7 +43,50 @@ def test_failed_validation_falls_back_with_the_measured_agreement():
     problem = simulate_problem("film")
     film = problem.active_model.sample["film"].material
     film.sld = lambda probe: (1.0, 0.0)  # the translator looks up methods on the class
-    assert "failed validation (relative error below 0.002 at " in build_evaluator(problem).fallback_reason
+    assert "failed validation (it agrees with refl1d at " in build_evaluator(problem).fallback_reason
+
+
+def draw_slab_problem(probe, rng):
+    """Up to six slabs with wide ranges, for X-rays or neutrons."""
+    max_thickness, max_roughness, max_rho = rng.choice([100, 1700, 5000]), rng.choice([10, 30]), rng.choice([9, 140])
+    slabs = [SLD(f"slab {index}", rho=max_rho / 7)(50, 3) for index in range(rng.integers(2, 8))]
+    for slab in slabs:
+        slab.interface.range(1, max_roughness)
+    for slab in slabs[1:]:
+        slab.thickness.range(1, max_thickness)
+        slab.material.rho.range(0, max_rho)
+    probe = refl1d_ml.with_q_offset(probe, 2e-3) if rng.random() < 0.5 else probe
+    probe.intensity.range(0.1, 2.5)
+    probe.background.range(-1e-6, 1e-6)
+    return FitProblem(Experiment(sample=Stack([*slabs, air(0, 0)]), probe=probe))
+
+
+def test_random_slab_models_stay_on_the_kernel_for_simulated_grids():
+    rng = np.random.default_rng(0)
+    for _ in range(40):
+        q = rng.choice([np.linspace, np.geomspace])(0.008, rng.uniform(0.15, 0.9), rng.integers(50, 600))
+        reflectivity = np.minimum((0.02 / q) ** 4, 1) * np.exp(-((4 * q) ** 2))
+        probe = QProbe(q, rng.uniform(0.005, 0.04) * q, R=reflectivity, dR=rng.uniform(0.002, 0.1) * reflectivity)
+        refl1d_ml.oversample_probe(probe)
+        assert build_evaluator(draw_slab_problem(probe, rng), threads=1).fallback_reason is None
+
+
+def test_random_slab_models_stay_on_the_kernel_for_real_grids(shared):
+    rng = np.random.default_rng(0)
+    for sample in json.loads((shared / "samples/samples.json").read_bytes()):
+        if "--load" not in sample["arguments"]:
+            path = shared / "samples" / sample["files"][0]
+            for options in {}, {"relative_dQ": 0.02, "FWHM": True}:
+                problem = draw_slab_problem(refl1d_ml.load(path, **options), rng)
+                assert build_evaluator(problem, threads=1).fallback_reason is None, sample["name"]
+
+
+@pytest.mark.parametrize("factor", [0.98, 1.02])
+def test_validation_detects_a_small_change_of_an_sld(factor):
+    problem = simulate_problem("film")
+    film = problem.active_model.sample["film"].material
+    film.sld = lambda probe: (factor * film.rho.value, film.irho.value)
+    assert "failed validation" in build_evaluator(problem).fallback_reason
 
 
 def test_thick_canted_layer_stays_on_the_kernel_which_conserves_flux():

@@ -34,6 +34,8 @@ MIN_SLOW_OPERATIONS, MAGNETIC_COST = 2e5, 25  # the latter is for one operation,
 # A relative error in R, and the fraction of the data that must be within it.
 EXACT_CRITERION = (2e-3, 0.9)
 APPROXIMATE_CRITERION = (0.05, 0.5)
+# An error may also be this fraction of a residual, or of an error bar, which changes its term of χ² by 2%.
+RESIDUAL_TOLERANCE = 0.01
 ROUNDING_PROBE_STEP = 1e-10  # of the ranges: only rounding errors change R measurably over it
 MAX_NOISE_FRACTION = 0.5  # of the data
 
@@ -176,7 +178,7 @@ def _find_mismatch(evaluator: Evaluator) -> str | None:
             return f"nllf() is {nllf:.6g} where the residuals and priors give {cost:.6g}"
         data = evaluator.data * evaluator.weight
         scale = np.where(evaluator.is_logarithmic, np.abs(data), np.abs(data - expected) + 1e-3 * np.abs(data))
-        max_errors = tolerance * (scale + 1e-6)
+        max_errors = tolerance * (scale + 1e-6) + RESIDUAL_TOLERANCE * np.hypot(expected, 1)
         is_close = np.abs(actual - expected) < max_errors
         if is_close.mean() < required_fraction:
             # Below the critical edge of a thick canted layer, refl1d's transfer matrices give only rounding errors.
@@ -192,7 +194,7 @@ def _find_mismatch(evaluator: Evaluator) -> str | None:
     fraction = sorted(fractions)[0 if evaluator.is_exact else (len(fractions) - 1) // 2]
     if fraction >= required_fraction:
         return None
-    return f"relative error below {tolerance:g} at {fraction:.0%} of the data; {required_fraction:.0%} is required"
+    return f"it agrees with refl1d at {fraction:.0%} of the data; {required_fraction:.0%} is required"
 
 
 def _count_reference_operations(evaluator: Evaluator) -> int:
