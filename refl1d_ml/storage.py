@@ -1,4 +1,4 @@
-"""Size-limited reads and atomic writes."""
+"""Size-limited reads, atomic writes, and file names as text."""
 
 import os
 from collections.abc import Iterator
@@ -41,3 +41,8 @@ def write_atomically(path: Path) -> Iterator[Path]:
         raise
     finally:
         temporary_path.unlink(missing_ok=True)
+
+
+def escape_undecodable(name: object) -> str:
+    """Escape the bytes of a file's name that the locale could not decode, which figures and UTF-8 files reject."""
+    return str(name).encode(errors="backslashreplace").decode()

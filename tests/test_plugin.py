@@ -441,6 +441,10 @@ def test_latin_1_file_name_reaches_the_reports_and_the_script(monkeypatch):
     run_refl1d("results/model.py", "--fit=ml", "--export=out")
     assert read_result()["chisq"] == pytest.approx(read_result("results")["chisq"], rel=0.01)
 
+    script = shutil.copy(Path(__file__).parent / "golden/series/model.py", Path(name).with_suffix(".py"))
+    run_command(find_program("refl1d-ml"), "batch", script, name, "--out=series", "--workers=1")
+    assert Path("series/series.png").exists()
+
 
 @pytest.mark.skipif(not hasattr(fitters, "save_fit_result"), reason="soft_range raises TypeError in bumps 1.0.4")
 def test_soft_range_is_refused():

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from refl1d_ml.errors import InputError
+from refl1d_ml.storage import escape_undecodable
 
 
 def add_parser(commands: Any) -> None:
@@ -32,11 +33,12 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.error_scale is not None and not 0 < arguments.error_scale < float("inf"):
         raise InputError(f"--error-scale must be a positive number; got {arguments.error_scale}.")
     script_arguments = [text for argument in arguments.args for text in format_input(argument)]
-    problems = {str(path): Script.read(path).load_problem(None, script_arguments) for path in arguments.scripts}
+    problems = {
+        escape_undecodable(path): Script.read(path).load_problem(None, script_arguments) for path in arguments.scripts
+    }
     if arguments.out:
         arguments.out.mkdir(parents=True, exist_ok=True)
     comparison = compare_models(problems, error_scale=arguments.error_scale, seed=arguments.seed)
-    print(json.dumps(comparison.to_dict()) if arguments.json else comparison)
     if arguments.out:
         links = {}
         for model in comparison.models:
@@ -45,6 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
             write_report(model.result, model.name, path.with_suffix(".json"), path)
             links[path.name] = f"The fit of {model.name}"
         comparison.write_report(arguments.out, comparison.to_dict(), links)
-        if not arguments.json:
-            print(f"\nReport: {arguments.out / 'comparison.html'}")
+    print(json.dumps(comparison.to_dict()) if arguments.json else comparison)
+    if arguments.out and not arguments.json:
+        print(f"\nReport: {arguments.out / 'comparison.html'}")
     return 0

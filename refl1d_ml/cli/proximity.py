@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from refl1d_ml.cli.batch_options import add_batch_options, run_with_options
 from refl1d_ml.cli.common import add_script_inputs, format_table
 from refl1d_ml.errors import InputError
+from refl1d_ml.storage import escape_undecodable
 
 if TYPE_CHECKING:
     from refl1d_ml.batch.results import Results
@@ -129,7 +130,7 @@ def _collect_rows(
             if column.lower() in _TEMPERATURE_COLUMNS and value not in (None, "")
         ]
         row = {
-            "file": f"{name}: {details['model_name']}" if details.get("model_name") else name,
+            "file": escape_undecodable(f"{name}: {details['model_name']}" if details.get("model_name") else name),
             "temperature_K": stated[0] if stated else details.get("temperature_K"),
             "layer": arguments.layer,
             "verdict": None,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from refl1d_ml.cli.common import add_script_inputs, format_table
 from refl1d_ml.errors import InputError
+from refl1d_ml.storage import escape_undecodable
 
 if TYPE_CHECKING:
     from refl1d_ml.seeding.vae.seeder import VaeSeeder
@@ -31,7 +32,7 @@ def _run_vae(arguments: argparse.Namespace) -> int:
     if arguments.out:
         arguments.out.mkdir(parents=True, exist_ok=True)
     for input_name in arguments.inputs or [None]:
-        name = input_name or script.path.name
+        name = escape_undecodable(input_name or script.path.name)
         if (seeder := find_seeder(build_evaluator(script.load_problem(input_name, arguments.args)))) is None:
             raise InputError(
                 f"No VAE is compatible with {name}. Train one with `refl1d-ml train {arguments.script} --net vae`."

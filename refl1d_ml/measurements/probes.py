@@ -15,14 +15,14 @@ from refl1d_ml.measurements.options import ANGLE_OPTIONS, FIELD_OPTIONS, LoadOpt
 from refl1d_ml.measurements.oversampling import oversample_probe
 from refl1d_ml.measurements.single_state import SingleStateProbe
 from refl1d_ml.measurements.units import FWHM_PER_SIGMA
+from refl1d_ml.storage import escape_undecodable
 
 _SPIN_SIGNS = str.maketrans("pm", "+-")
 
 
 def build_probe(datasets: list[Dataset], filename: str, options: LoadOptions) -> Any:
     """`datasets` are all unpolarized, or each has a different cross-section as its `spin`."""
-    # Names go into figures and UTF-8 files, so escape any bytes of the path that the locale could not decode.
-    name = options.probe_options.get("name") or Path(filename).stem.encode(errors="backslashreplace").decode()
+    name = options.probe_options.get("name") or escape_undecodable(Path(filename).stem)
     curve_options = {key: value for key, value in options.probe_options.items() if key not in FIELD_OPTIONS}
     components = []
     for index, dataset in enumerate(datasets):

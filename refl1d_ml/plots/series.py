@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from refl1d_ml.arrays import FloatArray
 from refl1d_ml.plots.series_axis import convert_axis, find_branches, find_undetermined
-from refl1d_ml.storage import write_atomically
+from refl1d_ml.storage import escape_undecodable, write_atomically
 
 MAX_PANELS = 60
 _PANEL_INCHES = (4.2, 2.0)
@@ -33,7 +33,7 @@ def plot_series(
     panels = panels[:MAX_PANELS]
     names, axis_cells, numbers = [], [], []
     for row in rows:
-        names.append(Path(row["file"]).name)
+        names.append(escape_undecodable(Path(row["file"]).name))
         axis_cells.append(row.get(axis or ""))
         numbers.append(np.array([[row.get(value), row.get(error or "")] for value, error in panels], dtype=float))
     if not names:
@@ -64,7 +64,7 @@ def plot_series(
         )
         axes.set_title(label, fontsize=10, y=1, parse_math=False)
         axes.tick_params(labelsize=8, labelbottom=index + column_count >= len(panels))
-    figure.suptitle(title, y=1 - 0.1 / height, parse_math=False)
+    figure.suptitle(escape_undecodable(title), y=1 - 0.1 / height, parse_math=False)
     figure.supxlabel(axis_label, y=0.1 / height, fontsize=10, parse_math=False)
     with write_atomically(path) as temporary_path:
         figure.savefig(temporary_path, format="png", dpi=100, pil_kwargs={"compress_level": 2})

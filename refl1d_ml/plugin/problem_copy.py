@@ -25,11 +25,13 @@ def depends_on_original(copy: Any, original: Any) -> bool:
         return False
     check_problem(copy, needs_jacobian=False)
     space, costs = ParameterSpace.from_problem(copy), []
-    points = space.denormalize(space.sample_uniform(2, np.random.default_rng(0)))
+    points = space.sample_uniform(2, np.random.default_rng(0))
+    # At the start a layer may have no thickness, and at a random point it may take seconds to evaluate.
+    copy_values = space.denormalize(0.95 * space.normalize(copy.getp()) + 0.05 * points[0])
     with preserve_parameter_values(copy), preserve_parameter_values(original):
-        for point in points:
-            values_by_id = {parameter.id: value for parameter, value in zip(copy.parameters, point, strict=True)}
+        for values in space.denormalize(points):
+            values_by_id = {parameter.id: value for parameter, value in zip(copy.parameters, values, strict=True)}
             original.setp([values_by_id.get(parameter.id, parameter.value) for parameter in original.parameters])
-            copy.setp(points[0])
+            copy.setp(copy_values)
             costs.append(evaluate_or_nan(copy.model_nllf))  # The fit reports a model that always raises.
     return not np.array_equal(costs[0], costs[1], equal_nan=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 from refl1d_ml.batch.job import Cell, Job, JobResult, Task, compute_digest
 from refl1d_ml.errors import InputError
+from refl1d_ml.storage import escape_undecodable
 from refl1d_ml.xrd.estimator import Estimator, Prediction, predict_pattern
 from refl1d_ml.xrd.geometry import import_extra, load_geometry
 from refl1d_ml.xrd.integration import Table
@@ -114,7 +115,7 @@ def _render_picture(prediction: Prediction, task: Task) -> tuple[str, bytes]:
     """The relative path and the content of a PNG file."""
     pattern, stream = prediction.pattern, io.BytesIO()
     title = task.path.name if task.part is None else f"{task.path.name}, frame {task.part}"
-    prediction.plot(title).savefig(stream, format="png", pil_kwargs={"compress_level": 2})
+    prediction.plot(escape_undecodable(title)).savefig(stream, format="png", pil_kwargs={"compress_level": 2})
     # Files in different directories may have the same name.
     digest = compute_digest((pattern.intensity if isinstance(pattern, Table) else pattern.counts).tobytes())
     stem = task.path.stem if task.part is None else f"{task.path.stem}-{task.part:05d}"
