@@ -1,4 +1,4 @@
-"""The first `refl1d --fit=ml` command, which compiles, against the second. Each run has a new numba cache directory."""
+"""The CPU time of the first `refl1d --fit=ml` command, which compiles into an empty numba cache, and of the second."""
 
 import argparse
 import os
@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import PROBLEM_DIRECTORY, print_table, time_call
+from common import PROBLEM_DIRECTORY, print_table
 
 COMPILE_REFL1D = "import sys, bumps.fitproblem as f; m = f.load_problem(sys.argv[1]).active_model; m.smooth_profile()"
 
@@ -20,7 +20,10 @@ def time_commands(name: str, source: Path, is_refl1d_compiled: bool) -> list[str
 
         def time_python(*arguments: str) -> float:
             options = {"cwd": directory, "env": os.environ | variables, "capture_output": True, "check": True}
-            return time_call(subprocess.run, [sys.executable, *arguments], **options)[0]
+            start = os.times()
+            subprocess.run([sys.executable, *arguments], **options)
+            end = os.times()
+            return end.children_user + end.children_system - start.children_user - start.children_system
 
         if is_refl1d_compiled:
             time_python("-c", COMPILE_REFL1D, f"{name}.py")

@@ -9,9 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from layer_models import LAYER_MODELS, simulate_problem
+from refl1d.names import FitProblem
 from refl1d.sample import polymer
 
 import refl1d_ml
+from refl1d_ml.compat import clear_polymer_solutions
 from refl1d_ml.forward.profiles import tethered
 from refl1d_ml.forward.tape.recorder import Tape
 
@@ -75,6 +77,21 @@ def test_fit_finds_the_true_values_on_the_kernel():
     assert result.status == "settled" and result.chisq < 1.02 * true_chisq
     assert "slow_evaluator" not in [item.code for item in result.diagnostics]
     assert problem.chisq() == pytest.approx(result.chisq)
+
+
+@pytest.mark.slow
+def test_fit_in_a_poor_solvent_stays_on_the_kernel_where_refl1d_has_another_lattice():
+    problem = FitProblem(LAYER_MODELS["tethered_in_poor_solvent"]())
+    np.random.seed(3)
+    problem.randomize()
+    clear_polymer_solutions()
+    problem.simulate_data(3)
+    problem.model_update()
+    true_chisq = problem.chisq()
+    problem.randomize()
+    result = refl1d_ml.fit(problem, seed=3, threads=1)
+    assert result.on_kernel
+    assert result.chisq < true_chisq
 
 
 MODEL_SCRIPT = f"""

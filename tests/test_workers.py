@@ -50,6 +50,15 @@ def test_worker_ignores_ctrl_c_from_its_start(is_forked):
     worker.stop()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_worker_does_not_inherit_signal_handlers(is_forked):
+    original = signal.signal(signal.SIGHUP, lambda *_: None)
+    worker = Worker(lambda _: signal.raise_signal(signal.SIGHUP), is_forked=is_forked, is_silent=True)
+    signal.signal(signal.SIGHUP, original)
+    with pytest.raises(WorkerError, match=f"exit status -{signal.SIGHUP:d}"):
+        worker.receive()
+
+
 def test_daemonic_process_starts_a_worker_that_starts_another(is_forked, monkeypatch):
     def send_depth(depth, connection):
         if depth < 2:

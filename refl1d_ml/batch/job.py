@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from refl1d_ml.errors import InputError
 from refl1d_ml.storage import check_file
@@ -161,3 +161,16 @@ def deserialize_job(serialized_job: bytes) -> Job:
     job = pickle.loads(serialized_job)
     job.prepare()
     return job
+
+
+class Executor(Protocol):
+    """Runs one job's tasks. The result of a task without a part includes the hashes of its input files."""
+
+    def submit(self, tasks: Sequence[Task]) -> None:
+        """Queues tasks, given in series order."""
+
+    def collect(self, timeout: float) -> list[tuple[Task, JobResult]]:
+        """The tasks that finish next; empty if none finishes within `timeout` seconds."""
+
+    def close(self) -> None:
+        """Abandons the unfinished tasks."""

@@ -14,9 +14,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from refl1d_ml.batch.cluster import ClusterExecutor, connect_client
-from refl1d_ml.batch.executor import Executor
 from refl1d_ml.batch.inputs import expand_inputs, is_excluded, split_selector
-from refl1d_ml.batch.job import Job, Task, compute_file_digest, deserialize_job
+from refl1d_ml.batch.job import Executor, Job, Task, compute_file_digest, deserialize_job
 from refl1d_ml.batch.local import LocalExecutor
 from refl1d_ml.batch.metadata_table import MetadataTable, read_metadata_table
 from refl1d_ml.batch.options import BatchOptions

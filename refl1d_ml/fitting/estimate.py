@@ -10,11 +10,11 @@ import numpy as np
 from refl1d_ml.arrays import BoolArray, FloatArray, IntArray
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.local_fits import StopCallback
-from refl1d_ml.forward.part import Part
 from refl1d_ml.forward.partitioned_evaluator import PartitionedEvaluator
+from refl1d_ml.forward.subproblem import Subproblem
 from refl1d_ml.inference.covariance import compute_discrete_covariance, invert_hessians
 from refl1d_ml.inference.error_scale import estimate_error_scale
-from refl1d_ml.optimize.block_solver import Block, split_point
+from refl1d_ml.optimize.block_solver import SubproblemState, split_point
 from refl1d_ml.optimize.defect_correction import Minimum
 
 BOUND_TOLERANCE = 1e-6  # of a parameter's range
@@ -45,7 +45,7 @@ class Estimate:
             blocks, data_indices = split_point(evaluator, point, transform), evaluator.data_indices
             parameter_indices = [indices[:-1] for indices in evaluator.coordinate_indices]
         else:
-            blocks = [Block(Part.from_evaluator(evaluator), point, transform)]
+            blocks = [SubproblemState(Subproblem.from_evaluator(evaluator), point, transform)]
             parameter_indices, data_indices = [np.arange(space.parameter_count)], [np.arange(len(evaluator.data))]
         model = _QuadraticModel(blocks, error_scale)
         count, inverse = space.parameter_count, model.covariance
@@ -64,7 +64,7 @@ class Estimate:
         return cls(evaluator, minimum, residuals, model.error_scale, gradient, hessian, covariance, jacobians)
 
     @classmethod
-    def from_blocks(cls, blocks: Sequence[Block], error_scale: float | None) -> list[Self]:
+    def from_blocks(cls, blocks: Sequence[SubproblemState], error_scale: float | None) -> list[Self]:
         """Each block's share of the estimate of the joint problem. Integer parameters have no variance."""
         model, embeddings = _QuadraticModel(blocks, error_scale), [block.part.embedding for block in blocks]
         shared_gradients = [gradient @ item for gradient, item in zip(model.gradients, embeddings, strict=True)]
@@ -118,7 +118,7 @@ class Estimate:
 class _BlockRows:
     """(1 + parameter, residual): the residuals of a block's data and of its priors, and their derivatives."""
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: SubproblemState) -> None:
         self.part, evaluator, row_count = block.part, block.evaluator, 1 + block.evaluator.space.parameter_count
         rows = evaluator.compute_jacobian(block.point[None], block.transform)[0, :row_count]
         self.data = np.nan_to_num(rows, posinf=0, neginf=0)
@@ -135,7 +135,7 @@ class _BlockRows:
 class _QuadraticModel:
     """The terms that each block adds to the gradient and the Hessian, and the inverse of the whole Hessian."""
 
-    def __init__(self, blocks: Sequence[Block], error_scale: float | None) -> None:
+    def __init__(self, blocks: Sequence[SubproblemState], error_scale: float | None) -> None:
         parts = [block.part for block in blocks]
         self.rows = rows = list(map(_BlockRows, blocks))
         if error_scale is None:

@@ -94,7 +94,7 @@ class Partition:
 
 
 def compute_prior_weights(subproblems: Sequence[FitProblem]) -> list[FloatArray]:
-    """For each subproblem, `Part.prior_weights`."""
+    """For each subproblem, `Subproblem.prior_weights`."""
     ids = [
         [id(item) for item in compat.get_bounded_parameters(subproblem) if hasattr(item.prior, "std")]
         for subproblem in subproblems

@@ -17,9 +17,9 @@ from refl1d_ml.forward.datasets import is_reflectometry, read_datasets
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.factory import build_evaluator
 from refl1d_ml.forward.parameter_space import ParameterSpace, evaluate_or_nan, preserve_parameter_values
-from refl1d_ml.forward.part import Part
 from refl1d_ml.forward.partition import Partition, compute_prior_weights
 from refl1d_ml.forward.residual_transform import ResidualTransform
+from refl1d_ml.forward.subproblem import Subproblem
 from refl1d_ml.forward.translate.expressions import ExpressionTranslator
 from refl1d_ml.forward.validation import check_problem
 
@@ -95,14 +95,14 @@ class PartitionedEvaluator(BaseEvaluator):
         datasets, (_, prior) = read_datasets(problem), ExpressionTranslator(problem, space).finish()
         super().__init__(problem, space, datasets, datasets[-1].data_slice.stop, prior)
         self.partition = partition
-        self.parts: list[Part] = []
+        self.parts: list[Subproblem] = []
         self.coordinate_indices: list[IntArray] = []  # of each part, in the whole problem
         subproblems = [evaluator.problem for evaluator in evaluators]
         for evaluator, prior_weights in zip(evaluators, compute_prior_weights(subproblems), strict=True):
             indices = partition.get_parameter_indices(evaluator.problem)
             shared = np.flatnonzero(np.isin(indices, shared_indices))
             columns = np.searchsorted(shared_indices, indices[shared])
-            self.parts.append(Part(evaluator, shared, columns, len(shared_indices), prior_weights))
+            self.parts.append(Subproblem(evaluator, shared, columns, len(shared_indices), prior_weights))
             self.coordinate_indices.append(np.append(indices, space.q_shift_index))
         model_data: list[list[IntArray]] = [[] for _ in get_models(problem)]
         for dataset in datasets:

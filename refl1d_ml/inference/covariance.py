@@ -8,8 +8,8 @@ import numpy as np
 from refl1d_ml.arrays import FloatArray
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.local_fits import StopCallback
-from refl1d_ml.forward.part import Part
 from refl1d_ml.forward.residual_transform import ResidualTransform
+from refl1d_ml.forward.subproblem import Subproblem
 from refl1d_ml.optimize.discrete import iter_discrete_profiles
 
 UNCONSTRAINED_THRESHOLD = 0.5  # of a parameter's range: above this σ, the range constrains it and the data do not
@@ -29,7 +29,7 @@ class BlockCovariance:
         return [conditional + response @ self.shared @ response.T for conditional, response in items]
 
 
-def invert_hessians(parts: Sequence[Part], hessians: Sequence[FloatArray]) -> BlockCovariance:
+def invert_hessians(parts: Sequence[Subproblem], hessians: Sequence[FloatArray]) -> BlockCovariance:
     """The inverse of the sum of `hessians`, each (parameter, parameter) over one part.
 
     An unconstrained parameter gets the variance of its range, so that it does not inflate the others' variances.
@@ -46,7 +46,7 @@ def invert_hessians(parts: Sequence[Part], hessians: Sequence[FloatArray]) -> Bl
     return _invert_block_arrow(parts, regularized)
 
 
-def _invert_block_arrow(parts: Sequence[Part], hessians: Sequence[FloatArray]) -> BlockCovariance:
+def _invert_block_arrow(parts: Sequence[Subproblem], hessians: Sequence[FloatArray]) -> BlockCovariance:
     schur_complement = np.zeros((parts[0].shared_count,) * 2)
     conditionals, responses = [], []
     for part, hessian in zip(parts, hessians, strict=True):

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numba
 import numpy as np
-from numba.extending import register_jitable
+from numba.extending import is_jitted, register_jitable
 
 # No "nnan" or "ninf": a NaN must reach the caller, which rejects that point.
 FAST_MATH = ("contract", "arcp", "nsz")
@@ -42,7 +42,7 @@ def compiled_without_allocation[Function: Callable[..., Any]](function: Function
 def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     """Compiled callers inline `function`, and Python callers run it as Python."""
     _inlined_functions.add(function)
-    return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
+    return register_jitable(forceinline=True, **_OPTIONS)(function)
 
 
 def compute_cache_key(function: Any, options: object = None) -> str:
@@ -56,15 +56,15 @@ def _iter_frozen_values(code: CodeType, namespace: dict[str, Any], visited: set[
         return
     visited.add(code)
     yield code.co_code.hex() + repr(code.co_names)
-    values = [*code.co_consts, *(namespace.get(name) for name in code.co_names)]
+    values: list[Any] = [*code.co_consts, *(namespace.get(name) for name in code.co_names)]
     for module in [value for value in values if isinstance(value, ModuleType)]:
         if module.__name__.startswith("refl1d_ml."):
             values += [vars(module).get(name) for name in code.co_names]
     for value in values:
         if isinstance(value, CodeType):
             yield from _iter_frozen_values(value, namespace, visited)
-        elif numba.extending.is_jitted(value) or (isinstance(value, FunctionType) and value in _inlined_functions):
-            callee: Any = getattr(value, "py_func", value)
+        elif is_jitted(value) or (isinstance(value, FunctionType) and value in _inlined_functions):
+            callee = getattr(value, "py_func", value)
             yield from _iter_frozen_values(callee.__code__, callee.__globals__, visited)
         elif isinstance(value, np.ndarray):
             yield value.tobytes().hex()

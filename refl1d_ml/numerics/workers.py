@@ -121,8 +121,10 @@ def _prepare_worker(is_silent: bool) -> None:
         _start_lock.release()
     multiprocessing.current_process().daemon = False  # the user's code may start processes
     signal.set_wakeup_fd(-1)  # the web UI's event loop would take this process's signals for its own
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):  # a fork inherits the handlers
+            signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=exit_with_parent, daemon=True).start()
     if is_silent:
         sys.stderr = Path(os.devnull).open("w", encoding="utf-8")  # noqa: SIM115

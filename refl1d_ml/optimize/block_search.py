@@ -11,8 +11,14 @@ from scipy.special import chdtrc
 from refl1d_ml.arrays import FloatArray
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.local_fits import StopCallback
-from refl1d_ml.forward.part import map_evaluators
-from refl1d_ml.optimize.block_solver import Block, JointMinimum, compute_total_cost, minimize_blocks, minimize_locals
+from refl1d_ml.forward.subproblem import map_evaluators
+from refl1d_ml.optimize.block_solver import (
+    JointMinimum,
+    SubproblemState,
+    compute_total_cost,
+    minimize_blocks,
+    minimize_locals,
+)
 from refl1d_ml.optimize.defect_correction import evaluate_reference, project_to_feasible
 from refl1d_ml.optimize.multistart import MultistartSearch, StartGenerator
 
@@ -35,7 +41,7 @@ type GeneratorFinder = Callable[[Evaluator], Sequence[StartGenerator]]
 
 @dataclass(frozen=True, eq=False)
 class SeparateFit:
-    block: Block  # At its best minimum.
+    block: SubproblemState  # At its best minimum.
     minima: FloatArray  # (minimum, coordinate): the best one, and those that fit about as well
     variance: float  # The square of its error scale.
     has_settled: bool
@@ -45,7 +51,7 @@ class SeparateFit:
         """The difference in cost below which two of this curve's minima count as one."""
         return 0.5 + 3e-3 * abs(self.block.cost)
 
-    def compute_p_value(self, block: Block) -> float:
+    def compute_p_value(self, block: SubproblemState) -> float:
         """The probability of `block`'s cost, or a higher one, if the true values of the shared parameters are its."""
         excess = max(block.cost - self.block.cost, 0)
         return float(chdtrc(max(len(block.part.shared_indices), 1), 2 * excess / self.variance))
@@ -95,7 +101,7 @@ class JointSearch:
         if all(_is_distinct(shared, minimum.shared) for minimum in self.minima):
             self.add_minimum(shared)
 
-    def _minimize_from_separate(self, fits: Sequence[SeparateFit], shared: FloatArray) -> list[Block]:
+    def _minimize_from_separate(self, fits: Sequence[SeparateFit], shared: FloatArray) -> list[SubproblemState]:
         return minimize_locals([fit.block for fit in fits], shared, [fit.minima for fit in fits], self._should_stop)
 
     def _select_starts(self, candidates: Sequence[FloatArray]) -> list[FloatArray]:
@@ -151,11 +157,11 @@ class JointSearch:
 
 
 def _search_locals(
-    items: Sequence[tuple[SeparateFit, Block, np.random.Generator]],
+    items: Sequence[tuple[SeparateFit, SubproblemState, np.random.Generator]],
     shared: FloatArray,
     find_generators: GeneratorFinder,
     should_stop: StopCallback,
-) -> list[tuple[Block, bool, int]]:
+) -> list[tuple[SubproblemState, bool, int]]:
     """Searches each block at `shared`. Returns its lowest minimum, whether that is confirmed, and the fit count."""
     if len(items) > _SEARCH_BATCH_SIZE:
         batches = batched(items, _SEARCH_BATCH_SIZE, strict=False)
@@ -183,7 +189,7 @@ def _search_locals(
     return results
 
 
-def _fix_shared_parameters(block: Block) -> Evaluator:
+def _fix_shared_parameters(block: SubproblemState) -> Evaluator:
     """The block's evaluator, with limits that fix the shared parameters. Its coordinates are unchanged."""
     evaluator, space, indices = copy.copy(block.evaluator), block.evaluator.space, block.part.shared_indices
     limits = space.limits.copy()
@@ -252,7 +258,7 @@ def _evaluate_references(minimum: JointMinimum) -> JointMinimum:
         if pass_index >= _PROJECTION_PASSES:
             shared[parts[farthest].shared_columns] = points[farthest][parts[farthest].shared_indices]
     blocks = [
-        Block.from_minimum(part, evaluate_reference(part.evaluator, point))
+        SubproblemState.from_minimum(part, evaluate_reference(part.evaluator, point))
         for part, point in zip(parts, points, strict=True)
     ]
     return JointMinimum(blocks, shared, compute_total_cost(blocks))

@@ -15,9 +15,9 @@ from scipy.optimize import minimize
 from refl1d_ml.arrays import FloatArray
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.local_fits import SolverStage, StopCallback
-from refl1d_ml.forward.part import Part, map_evaluators
 from refl1d_ml.forward.partitioned_evaluator import PartitionedEvaluator, symmetrize
 from refl1d_ml.forward.residual_transform import ResidualTransform
+from refl1d_ml.forward.subproblem import Subproblem, map_evaluators
 from refl1d_ml.optimize.defect_correction import Minimum
 from refl1d_ml.optimize.levenberg_marquardt import minimize_batch
 
@@ -31,16 +31,16 @@ _ROUNDING_ERROR = 1e-7  # Of the normal equations, which are summed in float32.
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class SubproblemState:
     """A part at its current point."""
 
-    part: Part
+    part: Subproblem
     point: FloatArray  # (coordinate,)
     transform: ResidualTransform
     cost: float = np.inf  # At `point`, including all its priors.
 
     @classmethod
-    def from_minimum(cls, part: Part, minimum: Minimum) -> Self:
+    def from_minimum(cls, part: Subproblem, minimum: Minimum) -> Self:
         return cls(part, minimum.point, minimum.transform, minimum.nllf)
 
     @property
@@ -54,7 +54,7 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class JointMinimum:
-    blocks: list[Block]
+    blocks: list[SubproblemState]
     shared: FloatArray  # (shared,)
     cost: float
     has_converged: bool = False
@@ -70,13 +70,15 @@ class _Reduction:
     constraints: FloatArray  # (constraint, 1 + shared): the slacks that no free local parameter affects
 
 
-def split_point(evaluator: PartitionedEvaluator, point: FloatArray, transform: ResidualTransform) -> list[Block]:
+def split_point(
+    evaluator: PartitionedEvaluator, point: FloatArray, transform: ResidualTransform
+) -> list[SubproblemState]:
     """The blocks, without their costs."""
     items = zip(evaluator.parts, evaluator.coordinate_indices, evaluator.split_transform(transform), strict=True)
-    return [Block(part, point[indices], part_transform) for part, indices, part_transform in items]
+    return [SubproblemState(part, point[indices], part_transform) for part, indices, part_transform in items]
 
 
-def compute_total_cost(blocks: Sequence[Block]) -> float:
+def compute_total_cost(blocks: Sequence[SubproblemState]) -> float:
     """A prior that several blocks have counts once, as it does in one problem with tied parameters."""
     sharing = [block for block in blocks if block.part.has_shared_priors]
     duplicates = [block.compute_prior_rows(1 - block.part.prior_weights)[0] for block in sharing]
@@ -84,22 +86,22 @@ def compute_total_cost(blocks: Sequence[Block]) -> float:
 
 
 def minimize_locals(
-    blocks: Sequence[Block], shared: FloatArray, starts: Sequence[FloatArray], should_stop: StopCallback
-) -> list[Block]:
+    blocks: Sequence[SubproblemState], shared: FloatArray, starts: Sequence[FloatArray], should_stop: StopCallback
+) -> list[SubproblemState]:
     """For each block, the best local minimum from its `starts` (start, coordinate), with `shared` fixed."""
 
-    def find_minimum(index: int) -> Block:
+    def find_minimum(index: int) -> SubproblemState:
         block = blocks[index]
         stage = SolverStage(block.transform, max_steps=60, tolerance=1e-6, damping=0.01)
         bounds = block.part.get_local_bounds(shared)
         points, costs = minimize_batch(block.evaluator, starts[index], [stage], bounds, should_stop)
         costs = np.fmin(costs, np.inf)  # Replaces NaN.
-        return Block(block.part, points[costs.argmin()], block.transform, float(costs.min()))
+        return SubproblemState(block.part, points[costs.argmin()], block.transform, float(costs.min()))
 
     return map_evaluators(find_minimum, [block.evaluator for block in blocks])
 
 
-def minimize_blocks(blocks: Sequence[Block], shared: FloatArray, should_stop: StopCallback) -> JointMinimum:
+def minimize_blocks(blocks: Sequence[SubproblemState], shared: FloatArray, should_stop: StopCallback) -> JointMinimum:
     """Minimizes from `shared` and each block's local values."""
     blocks = minimize_locals(blocks, shared, [block.point[None] for block in blocks], should_stop)
     cost, damping = compute_total_cost(blocks), 1e-6
@@ -159,7 +161,7 @@ def _stack_padded(arrays: Sequence[Any], shape: tuple[int, ...]) -> FloatArray:
     return stacked
 
 
-def _compute_normal_equations(block: Block) -> tuple[FloatArray, FloatArray]:
+def _compute_normal_equations(block: SubproblemState) -> tuple[FloatArray, FloatArray]:
     """Its terms in the joint normal equations (row, row), and its slacks (constraint, row)."""
     normals, slacks = block.evaluator.compute_normal_equations(block.point[None], block.transform)
     if block.part.has_shared_priors:
@@ -168,7 +170,7 @@ def _compute_normal_equations(block: Block) -> tuple[FloatArray, FloatArray]:
     return normals[0], slacks[0]
 
 
-def _reduce_blocks(blocks: Sequence[Block]) -> _Reduction:
+def _reduce_blocks(blocks: Sequence[SubproblemState]) -> _Reduction:
     parts, size = [block.part for block in blocks], max(len(block.point) for block in blocks)
     # One point takes less time in the kernels than in Python, so threads would gain nothing.
     results = list(map(_compute_normal_equations, blocks))

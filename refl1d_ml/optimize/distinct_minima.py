@@ -42,7 +42,7 @@ def find_distinct_minima(search: MultistartSearch) -> list[Minimum]:
     others, other_costs = minimize_batch(evaluator, others, stages, space.get_bounds(), should_stop)
     points = filter_by_barrier(evaluator, np.vstack([points[:1], others]), np.append(costs[0], other_costs), variance)
 
-    minima = _correct_quickly(search, points) if is_reference_slow(evaluator) else []
+    minima = _correct_minima_on_kernel(search, points) if is_reference_slow(evaluator) else []
     minima = minima or _correct_minima(search, [search.evaluate_reference(point) for point in points])
     best = refine_on_reference(evaluator, minima[0], search.rng, should_stop)
     return [best, *(minimum for minimum in minima[1:] if minimum.nllf <= best.nllf + window)]
@@ -56,7 +56,7 @@ def _correct_minima(search: MultistartSearch, minima: list[Minimum]) -> list[Min
     return sorted(minima, key=lambda minimum: minimum.nllf)
 
 
-def _correct_quickly(search: MultistartSearch, points: FloatArray) -> list[Minimum]:
+def _correct_minima_on_kernel(search: MultistartSearch, points: FloatArray) -> list[Minimum]:
     """With refl1d's own kernels only at the best minimum. Empty unless they give the same cost there."""
     with accelerate_reference(evaluator := search.evaluator):
         minima = _correct_minima(search, [evaluate_reference(evaluator, point) for point in points])

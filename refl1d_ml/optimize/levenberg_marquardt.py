@@ -6,9 +6,8 @@ import numpy as np
 
 from refl1d_ml.arrays import BoolArray, FloatArray
 from refl1d_ml.forward.evaluator import Evaluator
-from refl1d_ml.forward.local_fits import LocalFits, LocalSolver, SolverStage, StopCallback
+from refl1d_ml.forward.local_fits import LocalFits, LocalSolver, SolverStage, StopCallback, run_stage
 from refl1d_ml.forward.residual_transform import ResidualTransform
-from refl1d_ml.numerics.lm_step import DAMPING, MERIT, STATE_SIZE, get_workspace_shapes, update_lm_batch
 from refl1d_ml.numerics.parallel import map_chunks
 
 MIN_OPERATIONS_PER_THREAD = 100  # in one step; less does not repay the thread's overhead
@@ -56,32 +55,12 @@ def _run_python_loop(evaluator: Evaluator, fits: LocalFits) -> None:
         for index, stage in enumerate(fits.stages):
             if fits.should_stop():
                 return
-            indices = np.arange(chunk.start, chunk.stop)[fits.stage_mask[chunk, index]]
-            points, merits = _run_stage(evaluator, fits.points[indices], stage, fits.bounds, fits.should_stop)
-            fits.points[indices] = points
+            if not len(indices := np.arange(chunk.start, chunk.stop)[fits.stage_mask[chunk, index]]):
+                continue
+            merits = run_stage(evaluator, fits, indices, stage)
             if stage is fits.stages[-1]:
                 fits.costs[indices] = merits
 
     count = len(fits.points)
     max_threads = np.clip(count * evaluator.operation_count / MIN_OPERATIONS_PER_THREAD, 1, evaluator.thread_count)
     map_chunks(minimize_chunk, count, evaluator.preferred_batch_size, int(max_threads))
-
-
-def _run_stage(
-    evaluator: Evaluator, points: FloatArray, stage: SolverStage, bounds: FloatArray, should_stop: StopCallback
-) -> tuple[FloatArray, FloatArray]:
-    count = len(points)
-    states = np.zeros((count, STATE_SIZE))
-    states[:, MERIT], states[:, DAMPING] = np.inf, stage.damping
-    active_indices, trials, accepted = np.arange(count), points.copy(), None
-    for _ in range(stage.max_steps + 1 if count else 0):
-        normals, slacks = evaluator.compute_normal_equations(trials[:count], stage.transform)
-        if accepted is None:
-            accepted = points, np.empty_like(normals), np.empty_like(slacks)
-            matrix_shape, index_shape = get_workspace_shapes(points.shape[1], slacks.shape[1])
-            workspaces = np.empty(matrix_shape), np.empty(index_shape, np.int64)
-        trial = trials, normals, slacks
-        count = update_lm_batch(active_indices, trial, accepted, states, bounds, stage.tolerance, workspaces)
-        if count == 0 or should_stop():
-            break
-    return points, states[:, MERIT]

@@ -22,7 +22,7 @@ MIN_BINNED_OPERATIONS = 700  # for one step of each fit so far; a shorter search
 MAX_ARCHIVE_SIZE = 256
 TRANSFERRED_MINIMUM_COUNT = 6
 MAX_POPULATIONS = 3
-MAX_AMBIGUOUS_POPULATIONS = 4
+MAX_MISFIT_POPULATIONS = 4
 
 
 class StartGenerator(Protocol):
@@ -57,22 +57,22 @@ class MultistartSearch:
 
         A population confirms its minimum if it hit it twice or its residuals are noise. A minimum is also confirmed
         when two populations reach it. The general network can agree with itself on a wrong minimum, so
-        interchangeable layers need a population without it, and an ambiguous problem two, and two that agree.
+        interchangeable layers need a population without it, and a severe misfit two, and two that agree.
         """
         best_cost, hit_count, is_confirmed, unguided_count = np.inf, 0, False, 0
-        for index in range(MAX_AMBIGUOUS_POPULATIONS):
+        for index in range(MAX_MISFIT_POPULATIONS):
             population = self._run_population(starts, generators)
             if population.statistics is None or self.should_stop():
                 return False
             unguided_count += population.config is termination.RANDOM_START_CONFIG
             if population.best_cost < best_cost - 2 * population.cost_tolerance:
                 best_cost, hit_count, is_confirmed = population.best_cost, 1, population.has_converged
-                is_ambiguous = termination.is_ambiguous(population.statistics, self.mutations.has_wide_ranges)
+                has_severe_misfit = termination.has_severe_misfit(population.statistics, self.mutations.has_wide_ranges)
             elif population.best_cost <= best_cost + 2 * population.cost_tolerance:
                 hit_count, is_confirmed = hit_count + 1, True
-            is_last = index + 1 >= (MAX_AMBIGUOUS_POPULATIONS if is_ambiguous else MAX_POPULATIONS)
+            is_last = index + 1 >= (MAX_MISFIT_POPULATIONS if has_severe_misfit else MAX_POPULATIONS)
             is_last |= population.fit_count < population.required_fit_count  # too slow for a complete population
-            required_count = 2 if is_ambiguous else int(self.mutations.has_interchangeable_layers)
+            required_count = 2 if has_severe_misfit else int(self.mutations.has_interchangeable_layers)
             if required_count:
                 generators = [generator for generator in generators if not generator.draws_independent_samples]
             if is_last or (is_confirmed and min(hit_count, unguided_count) >= required_count):

@@ -14,10 +14,10 @@ from refl1d_ml.arrays import FloatArray
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.factory import build_evaluator
 from refl1d_ml.forward.local_fits import StopCallback
-from refl1d_ml.forward.part import map_evaluators
 from refl1d_ml.forward.partitioned_evaluator import PartitionedEvaluator
+from refl1d_ml.forward.subproblem import map_evaluators
 from refl1d_ml.optimize.block_search import GeneratorFinder, JointSearch, SeparateFit, apply_joint_defect_correction
-from refl1d_ml.optimize.block_solver import Block, JointMinimum, minimize_blocks, minimize_locals
+from refl1d_ml.optimize.block_solver import JointMinimum, SubproblemState, minimize_blocks, minimize_locals
 from refl1d_ml.optimize.defect_correction import Minimum, apply_defect_correction, evaluate_reference
 from refl1d_ml.optimize.distinct_minima import CONFIDENCE, MAX_SOLUTIONS, filter_by_barrier, find_distinct_minima
 from refl1d_ml.optimize.levenberg_marquardt import make_refinement_stages, minimize_batch
@@ -69,7 +69,7 @@ class PartitionedSearch(MultistartSearch):
         self.costs = self.evaluator.compute_cost(self.points, constrained=False)
         self._on_archive_change()
 
-    def _join(self, blocks: list[Block]) -> FloatArray:
+    def _join(self, blocks: list[SubproblemState]) -> FloatArray:
         point = self.evaluator.space.get_center()
         for block, indices in zip(blocks, self.evaluator.coordinate_indices, strict=True):
             point[indices] = block.point
@@ -93,7 +93,7 @@ class PartitionedSearch(MultistartSearch):
             self.fit_count += search.fit_count
             evaluator, first_start = search.evaluator, part_starts[index][0]
             minima = find_distinct_minima(search) if len(search.costs) else [evaluate_reference(evaluator, first_start)]
-            block = Block.from_minimum(replace(part, evaluator=evaluator), minima[0])
+            block = SubproblemState.from_minimum(replace(part, evaluator=evaluator), minima[0])
             variance = max(2 * block.cost / max(len(evaluator.data) - evaluator.space.parameter_count, 1), 1.0)
             fits.append(SeparateFit(block, np.array([minimum.point for minimum in minima]), variance, is_settled))
         self.evaluator.set_part_evaluators([fit.block.evaluator for fit in fits])

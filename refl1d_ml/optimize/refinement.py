@@ -7,9 +7,11 @@ from refl1d_ml.forward.factory import MAX_REFINEMENT, build_evaluator, build_ref
 from refl1d_ml.optimize.defect_correction import (
     DEFECT_TOLERANCE,
     MAX_REFERENCE_DATA,
+    apply_defect_correction,
     get_squared_defect,
 )
 from refl1d_ml.optimize.multistart import MultistartSearch, StartGenerator
+from refl1d_ml.optimize.residual_statistics import ResidualStatistics
 
 CHECKED_MINIMUM_COUNT = 2  # of an approximate evaluator
 # The squared defect relative to χ² at which a kernel may have ranked the basins wrongly, and at which it is unusable.
@@ -46,8 +48,17 @@ def refine_search(
         return search, has_settled
     if defect > REPEAT_THRESHOLD:
         remaining_defect = 0.0 if evaluator.fallback_reason else measure_defect(refined)
-        if remaining_defect > REFERENCE_THRESHOLD and len(evaluator.data) <= MAX_REFERENCE_DATA:
+        is_unusable = remaining_defect > REFERENCE_THRESHOLD and not _has_white_reference_residuals(refined)
+        if is_unusable and len(evaluator.data) <= MAX_REFERENCE_DATA:
             refined, remaining_defect = refined.transfer_to(build_reference_evaluator(evaluator)), 0.0
         if remaining_defect < defect / 2:
             has_settled = refined.run(refined.points[:1], generators)
     return refined, has_settled
+
+
+def _has_white_reference_residuals(search: MultistartSearch) -> bool:
+    """Whether the best basin fits the data on the reference too. The parameters can absorb even a large defect."""
+    evaluator = search.evaluator
+    best = apply_defect_correction(evaluator, search.evaluate_reference(search.points[0]), search.should_stop)
+    residuals = evaluator.compute_residuals(best.point, best.transform)
+    return ResidualStatistics.from_residuals(residuals, evaluator.space.parameter_count).is_noise

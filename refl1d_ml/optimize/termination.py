@@ -83,7 +83,7 @@ NETWORK_START_CONFIG = SearchConfig(
 )
 
 
-def is_ambiguous(statistics: ResidualStatistics, has_wide_ranges: bool) -> bool:
+def has_severe_misfit(statistics: ResidualStatistics, has_wide_ranges: bool) -> bool:
     """Whether the model misfits badly, or misfits with wide ranges. Its best minimum is then often a rare one."""
     return statistics.suggests_misfit and statistics.misfit > (WIDE_RANGE_MISFIT if has_wide_ranges else SEVERE_MISFIT)
 

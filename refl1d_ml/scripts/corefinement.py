@@ -17,7 +17,7 @@ from refl1d_ml.fitting.misfit import diagnose_misfit
 from refl1d_ml.fitting.q_shift import get_fitted_offset
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.optimize.block_search import SIGNIFICANCE, JointSearch, SeparateFit, apply_joint_defect_correction
-from refl1d_ml.optimize.block_solver import Block, JointMinimum
+from refl1d_ml.optimize.block_solver import JointMinimum, SubproblemState
 from refl1d_ml.scripts.separate_fits import SeriesItem, load_separate_fits
 from refl1d_ml.scripts.series_job import (
     STDERR_SUFFIX,
@@ -159,8 +159,8 @@ def _list_other_solutions(minima: Sequence[JointMinimum], estimate: Estimate) ->
     return tuple(solutions[1:])
 
 
-def _check_shared_ranges(blocks: Sequence[Block], items: Sequence[SeriesItem], argument_name: str) -> None:
-    def get_ranges(block: Block) -> FloatArray:
+def _check_shared_ranges(blocks: Sequence[SubproblemState], items: Sequence[SeriesItem], argument_name: str) -> None:
+    def get_ranges(block: SubproblemState) -> FloatArray:
         space = block.evaluator.space
         return np.array([space.low, space.high, *space.limits])[:, block.part.shared_indices]
 

@@ -12,10 +12,10 @@ from refl1d_ml.errors import InputError
 from refl1d_ml.fitting.result import Status
 from refl1d_ml.forward.factory import build_evaluator
 from refl1d_ml.forward.parameter_space import preserve_parameter_values
-from refl1d_ml.forward.part import Part
+from refl1d_ml.forward.subproblem import Subproblem
 from refl1d_ml.numerics.parallel import limit_blas_threads
 from refl1d_ml.optimize.block_search import SeparateFit
-from refl1d_ml.optimize.block_solver import Block
+from refl1d_ml.optimize.block_solver import SubproblemState
 from refl1d_ml.optimize.defect_correction import evaluate_reference
 from refl1d_ml.scripts.series_job import SeriesJob
 
@@ -48,9 +48,9 @@ def load_separate_fits(
         # Every curve repeats the priors that involve no local parameter.
         prior_jacobian = evaluator.prior.compute_jacobian(minima[:1])[0, 1:]
         prior_weights = np.where(np.delete(prior_jacobian, indices, axis=0).any(axis=0), 1, 1 / len(items))
-        part = Part(evaluator, indices, np.arange(len(indices)), len(indices), prior_weights)
+        part = Subproblem(evaluator, indices, np.arange(len(indices)), len(indices), prior_weights)
         with preserve_parameter_values(problem):
-            block = Block.from_minimum(part, evaluate_reference(evaluator, minima[0]))
+            block = SubproblemState.from_minimum(part, evaluate_reference(evaluator, minima[0]))
         # Version 0.1.0 stored no error scale.
         variance = float(row.get("error_scale") or 0) ** 2 or max(1.0, float(row["chisq"] or 1))
         return SeparateFit(block, minima, variance, row["status"] == Status.SETTLED)

@@ -13,10 +13,9 @@ import numpy as np
 
 from refl1d_ml.arrays import FloatArray, IntArray
 from refl1d_ml.forward.backends.base import BaseEvaluator
-from refl1d_ml.forward.local_fits import LocalFits, SolverStage
+from refl1d_ml.forward.local_fits import LocalFits, run_stage
 from refl1d_ml.forward.tape.black_box import BlackBox, SecantEntries
 from refl1d_ml.numerics.forking import MAX_TASK_COUNT
-from refl1d_ml.numerics.lm_step import DAMPING, MERIT, STATE_SIZE, get_workspace_shapes, update_lm_batch
 from refl1d_ml.numerics.processes import ProcessPool
 
 MIN_SEARCH_TOLERANCE = 2e-3  # stages with a lower tolerance converge a minimum
@@ -63,33 +62,7 @@ def _run_stages(evaluator: BaseEvaluator, black_boxes: Sequence[BlackBox], fits:
         max_error = max_error if is_search else 3 * math.sqrt(stage.tolerance)
         for black_box in black_boxes:
             black_box.max_secant_error = max_error
-        points = fits.points[indices]
-        merits = _run_stage(evaluator, points, stage, fits, STEP_FACTOR if is_search else 1.0)
-        fits.points[indices] = points
+        max_steps = int(STEP_FACTOR * stage.max_steps) if is_search else stage.max_steps
+        merits = run_stage(evaluator, fits, indices, replace(stage, max_steps=max_steps), has_lazy_derivatives=True)
         if stage is fits.stages[-1]:
             fits.costs[indices] = merits
-
-
-def _run_stage(
-    evaluator: BaseEvaluator, points: FloatArray, stage: SolverStage, fits: LocalFits, step_factor: float
-) -> FloatArray:
-    """Move `points`, and return their merits."""
-    count, coordinate_count = points.shape
-    states = np.zeros((count, STATE_SIZE))
-    states[:, MERIT], states[:, DAMPING] = np.inf, stage.damping
-    active_indices, trials = np.arange(count), points.copy()
-    normals, slacks = evaluator.compute_normal_equations(trials, stage.transform)
-    accepted = points, np.empty_like(normals), np.empty_like(slacks)
-    matrix_shape, index_shape = get_workspace_shapes(coordinate_count, slacks.shape[1])
-    workspaces = np.empty(matrix_shape), np.empty(index_shape, np.int64)
-    for remaining_count in range(int(step_factor * stage.max_steps), -1, -1):
-        trial = trials, normals[:count], slacks[:count]
-        count = update_lm_batch(active_indices, trial, accepted, states, fits.bounds, stage.tolerance, workspaces)
-        if not (count and remaining_count) or fits.should_stop():
-            break
-        # The step rejects a trial by its cost alone, which is a lower limit of its merit.
-        costs = evaluator.compute_cost(trials[:count], stage.transform, constrained=False)
-        normals[:count, 0, 0], slacks[:count] = np.inf, 0.0
-        if len(lower := np.flatnonzero(costs < states[active_indices[:count], MERIT])):
-            normals[lower], slacks[lower] = evaluator.compute_normal_equations(trials[lower], stage.transform)
-    return states[:, MERIT]

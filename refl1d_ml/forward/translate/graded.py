@@ -13,8 +13,7 @@ from refl1d.sample.reflectivity import BASE_GUIDE_ANGLE
 
 from refl1d_ml.forward.profiles import tethered
 from refl1d_ml.forward.profiles.chebyshev import ChebyshevSeries
-from refl1d_ml.forward.profiles.nominal import compute_nominal_brush
-from refl1d_ml.forward.profiles.polymer import Brush, Mushroom
+from refl1d_ml.forward.profiles.polymer import Brush, Mushroom, compute_nominal_brush
 from refl1d_ml.forward.profiles.spline import Spline, sort_values
 from refl1d_ml.forward.tape.recorder import Node, Value, ceil, maximum, minimum
 from refl1d_ml.forward.translate.expressions import FUNCTION_STEP

@@ -74,7 +74,7 @@ def translate_rendered_layer(layer: Any, slicer: Slicer, key: tuple[Any, ...] | 
 
     result_count = (1 + is_absorbing) * grid.size
     is_shareable = not (is_absorbing or key)
-    shared = _record_shared_drawing(layer, resample, parameters, grid, description, slicer) if is_shareable else None
+    shared = _record_shared_render(layer, resample, parameters, grid, description, slicer) if is_shareable else None
     values = shared or translator.record_callback(
         description,
         resample,
@@ -110,7 +110,7 @@ def translate_rendered_magnetism(item: Any, thickness: Value, slicer: Slicer) ->
     return widths, values[: grid.size], values[grid.size :]
 
 
-def _record_shared_drawing(
+def _record_shared_render(
     layer: Any, draw: Callable[[], FloatArray], parameters: Any, grid: SliceGrid, name: str, slicer: Slicer
 ) -> list[Value] | None:
     """The values of `draw` from two drawings that serve all contrasts, if they are linear in the solvent's SLD."""

@@ -12,7 +12,7 @@ from refl1d_ml.numerics.parallel import map_chunks
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class Subproblem:
     """Usually one curve. A parameter is *shared* if other parts use it too, and *local* otherwise."""
 
     evaluator: Evaluator
@@ -22,7 +22,7 @@ class Part:
     prior_weights: FloatArray  # (prior residual,) one over the number of parts that have that prior
 
     @classmethod
-    def from_evaluator(cls, evaluator: Evaluator) -> Part:
+    def from_evaluator(cls, evaluator: Evaluator) -> Subproblem:
         """A whole problem as its only part."""
         return cls(evaluator, np.empty(0, int), np.empty(0, int), 0, np.ones(evaluator.prior.residual_count))
 
