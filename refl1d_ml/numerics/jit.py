@@ -64,7 +64,7 @@ def _iter_frozen_values(code: CodeType, namespace: dict[str, Any], visited: set[
         if isinstance(value, CodeType):
             yield from _iter_frozen_values(value, namespace, visited)
         elif is_jitted(value) or (isinstance(value, FunctionType) and value in _inlined_functions):
-            callee = getattr(value, "py_func", value)
+            callee: Any = getattr(value, "py_func", value)
             yield from _iter_frozen_values(callee.__code__, callee.__globals__, visited)
         elif isinstance(value, np.ndarray):
             yield value.tobytes().hex()
