@@ -15,7 +15,6 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import h5py
 import numpy as np
@@ -23,7 +22,10 @@ from common import PROBLEM_DIRECTORY, print_table, time_call
 from refl1d.names import SLD, Experiment, QProbe, Stack, air
 
 import refl1d_ml
-from refl1d_ml.selection.template import Range
+from refl1d_ml.inference.hypothesis import compare_hypotheses
+from refl1d_ml.selection.candidate import Candidate
+from refl1d_ml.selection.specification import derive_specification
+from refl1d_ml.selection.template import Layer
 
 FILMS = PROBLEM_DIRECTORY.parent / "films" / "organic_films.h5"
 TUNING_REMAINDERS = (0, 4)  # of a film's index modulo 5
@@ -62,25 +64,22 @@ def simulate_curve(seed: int, path: Path, point_count: int = 0) -> tuple[str, di
     return radiation, values
 
 
-def integrate_true_stack(model: Any, layer_count: int, values: dict[str, float]) -> float:
+def integrate_true_stack(path: Path, radiation: str, values: dict[str, float]) -> float:
     """The log evidence of the true number of layers under the same priors, from a fit that starts at the truth.
 
-    A range that excludes the truth is widened, and the file's error bars are used, so that either fault is a failure.
+    A range that excludes the truth is widened, so that such a range is a failure.
     """
-    measurement = model._template.measurements[0].reload(systematic_errors=False)
-    template = replace(model._template, measurements=[measurement], known_layers=())
-    thickest = max((value for name, value in values.items() if name.endswith("thickness")), default=0)
-    ranges = template.free_layer.quantities
-    ranges["thickness"] = Range(ranges["thickness"].low, max(ranges["thickness"].high, round(1.2 * thickest)), 50)
-    ranges["rho"] = Range(
-        ranges["rho"].low,
-        max(ranges["rho"].high, *(round(1.1 * v) for k, v in values.items() if k.endswith(" rho")), 0),
-        5,
-    )
-    problem = template.build_problem(layer_count, values=values)
-    error_scale = model.comparison.error_scale if model._template.measurements[0].has_measured_errors else None
-    result = refl1d_ml.fit(problem, seed=0, threads=1, evidence=True, error_scale=error_scale)
-    return result.log_evidence
+    template = derive_specification([path], ["Si"], [], radiation, [], [{"FWHM": False}]).template
+    ranges, rng = dict(template.free_layer.quantities), np.random.default_rng(0)
+    for quantity in "thickness", "rho":
+        highest = max((value for name, value in values.items() if name.endswith(quantity)), default=0)
+        ranges[quantity] = ranges[quantity]._replace(high=max(ranges[quantity].high, round(1.2 * highest)))
+    count = sum(name.endswith("thickness") for name in values)
+    template = replace(template, free_layer=Layer("layer", ranges), layer_count=count)
+    candidate = Candidate("truth", template, None, 0.0, rng, 1)
+    candidate.try_minima(candidate.make_points({name: np.array([value]) for name, value in values.items()}))
+    candidate.select_terms()
+    return compare_hypotheses([candidate], rng)[0].log_evidence
 
 
 def run_simulated(directory: Path, count: int, first_seed: int) -> None:
@@ -89,20 +88,20 @@ def run_simulated(directory: Path, count: int, first_seed: int) -> None:
         radiation, values = simulate_curve(seed, path := directory / "curve.txt")
         start_time = time.process_time()
         model = refl1d_ml.build_model(path, "Si", radiation=radiation, FWHM=False, seed=0, threads=1)
-        seconds = time.process_time() - start_time
-        difference = model.result.log_evidence - integrate_true_stack(model, seed % 5, values)
-        rows.append((seed % 5, model.layer_count, difference, seconds))
+        seconds, interval = time.process_time() - start_time, model.comparison.total_thickness
+        difference = model.result.log_evidence - integrate_true_stack(path, radiation, values)
+        total = sum(value for name, value in values.items() if name.endswith("thickness"))
+        is_covered = interval.low - 1 <= total <= interval.high + 1
+        rows.append((seed % 5, model.layer_count, difference, is_covered, model.is_resolved, seconds))
         print(
-            seed,
-            radiation,
-            model.comparison.best.name,
-            f"{model.result.chisq:.3g} {difference:+.1f} {seconds:.1f} s",
+            f"{seed} {radiation}, {model.comparison.best.name}: chisq {model.result.chisq:.3g}, {difference:+.1f},",
+            f"{interval.low:.0f} to {interval.high:.0f} for {total:.0f} Å, {seconds:.1f} s",
             flush=True,
         )
-    true_counts, counts, differences, times = np.array(rows).T
-    header = ["Curves", "Evidence within 1 or above", "More layers", "Same number", "Median CPU s"]
-    totals = [(differences > -1).sum(), (counts > true_counts).sum(), (counts == true_counts).sum()]
-    print_table(header, [[count, *totals, f"{np.median(times):.1f}"]])
+    true_counts, counts, differences, is_covered, is_resolved, times = np.array(rows).T
+    header = ["Curves", "Evidence within 1 or above", "More layers", "Same number", "Thickness covered", "Resolved"]
+    flags = [differences > -1, counts > true_counts, counts == true_counts, is_covered, is_resolved]
+    print_table([*header, "Median CPU s"], [[count, *map(np.count_nonzero, flags), f"{np.median(times):.1f}"]])
 
 
 def run_films(directory: Path, step: int, is_tuning: bool) -> None:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from refl1d_ml.fitting.driver import fit as fit
     from refl1d_ml.fitting.driver import seed as seed
     from refl1d_ml.fitting.result import FitResult as FitResult
+    from refl1d_ml.measurements.instrument import with_instrument as with_instrument
     from refl1d_ml.measurements.load import load as load
     from refl1d_ml.measurements.log_experiment import LogExperiment as LogExperiment
     from refl1d_ml.measurements.oversampling import oversample_probe as oversample_probe
@@ -34,6 +35,7 @@ _MODULES_BY_NAME = {
     "compare_models": "selection.comparison",
     "load": "measurements.load",
     "oversample_probe": "measurements.oversampling",
+    "with_instrument": "measurements.instrument",
     "with_q_offset": "measurements.q_offset",
     "LogExperiment": "measurements.log_experiment",
     "add_proximity_layer": "proximity.layers",

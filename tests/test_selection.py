@@ -4,6 +4,7 @@ import copy
 import json
 import runpy
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ from refl1d_ml.plots.records import Profile
 from refl1d_ml.selection.curve_limits import CurveLimits
 from refl1d_ml.selection.features import ProfileDraws, align_profile, find_shared_features
 from refl1d_ml.selection.materials import Radiation, parse_material
-from refl1d_ml.selection.priors import derive_priors
+from refl1d_ml.selection.specification import derive_specification
 
 Q = np.geomspace(0.008, 0.22, 140)
 SILICON = SLD("Si", rho=2.0737)
@@ -133,7 +134,7 @@ def test_fit_command_finds_two_layers_and_protects_edited_script(tmp_path, monke
     command = ["fit", "it's a curve.txt", "--substrate", "Si", "--out", "out"]
     assert main([*command, "--json"]) == 0
     record = json.loads(capsys.readouterr().out)
-    assert record["best"] == "2 layers" and {model["name"][0] for model in record["models"]} == set("012345")
+    assert record["best"] == "2 layers" and {model["name"][0] for model in record["models"]} > set("012345")
     values = [
         record["parameters"][f"layer {index} {name}"]["value"] for index in (1, 2) for name in ("thickness", "rho")
     ]
@@ -143,7 +144,7 @@ def test_fit_command_finds_two_layers_and_protects_edited_script(tmp_path, monke
 
     moved = shutil.copytree(tmp_path / "out", tmp_path / "moved")
     assert load_problem(moved / "model.py").chisq() == pytest.approx(record["chisq"], rel=2e-3)
-    exported = derive_priors([moved / "model-ml.ort"], [], [], None, [], {})
+    exported = derive_specification([moved / "model-ml.ort"], [], [], None, [], [{}])
     assert not exported.assumptions
     assert [item.quantities["thickness"].start for item in exported.stated_layers] == pytest.approx(values[::2])
     assert main([*command, "--layers", "2"]) == 0
@@ -159,7 +160,9 @@ def test_q_offset_and_width_convention_follow_from_data(tmp_path):
     table = simulate_table(make_stack((420, 5)), q=np.linspace(0.008, 0.15, 200), q_offset=6e-4)
     np.savetxt(tmp_path / "curve.txt", table * [1, 1, 1, 2.3548])
     model = refl1d_ml.build_model(tmp_path / "curve.txt", "Si", layers=(0, 2), seed=0)
-    assert model.comparison.best.name == "1 layer, Q offset" and "FWHM=True" in model.script
+    assert model.comparison.best.name == "1 layer"
+    stderr = model.result.stderr[model.result.labels.index("resolution_scale")]
+    assert get_values(model)["resolution_scale"] == pytest.approx(1 / 2.3548, abs=3 * stderr)
     assert get_values(model)["q_offset"] == pytest.approx(6e-4, rel=0.1)
     assert get_values(model)["layer 1 thickness"] == pytest.approx(420, abs=1)
     check_script(model, tmp_path / "out")
@@ -201,7 +204,7 @@ def test_step_between_two_angles_adds_no_layer(tmp_path):
     table = simulate_table(make_stack((250, 4.5)))
     table[Q > 0.04, 1:3] *= 0.88
     np.savetxt(tmp_path / "curve.txt", table)
-    model = refl1d_ml.build_model(tmp_path / "curve.txt", "Si", layers=(0, 3), FWHM=False, seed=0)
+    model = refl1d_ml.build_model(tmp_path / "curve.txt", "Si@2.33", layers=(0, 3), FWHM=False, seed=0)
     assert model.layer_count == 1 and get_values(model)["layer 1 thickness"] == pytest.approx(250, rel=0.01)
 
 
@@ -216,7 +219,10 @@ def test_error_at_critical_edge_adds_no_layer(tmp_path, fault):
     np.savetxt(tmp_path / "curve.txt", table)
     model = refl1d_ml.build_model(tmp_path / "curve.txt", "Si@2.33", layers=(0, 3), FWHM=False, seed=0)
     assert model.layer_count == 1 and get_values(model)["layer 1 thickness"] == pytest.approx(77, rel=0.01)
-    assert any("systematic_errors=False" in item.message for item in model.result.diagnostics)
+    if fault == "curvature":
+        assert get_values(model)["resolution_scale"] > 2.5
+    else:
+        assert any("systematic_errors=False" in item.message for item in model.result.diagnostics)
     check_script(model, tmp_path / "out")
 
 
@@ -263,8 +269,11 @@ def test_missing_resolution_follows_from_data(tmp_path):
     q = np.geomspace(0.008, 0.15, 120)
     r = integrate_resolution(make_stack((600, 5)), q, 0.05 / 2.3548 * q)
     np.savetxt(tmp_path / "curve.txt", np.column_stack([q, np.random.default_rng(0).normal(r, 0.03 * r), 0.03 * r]))
-    model = refl1d_ml.build_model(tmp_path / "curve.txt", "Si", layers=(0, 2), seed=0)
-    assert model.layer_count == 1 and "relative_dQ=0.05" in model.script and model.result.chisq < 1.3
+    model = refl1d_ml.build_model(tmp_path / "curve.txt", "Si@2.33", layers=(0, 2), seed=0)
+    assert model.layer_count == 1 and model.result.chisq < 1.3
+    assert "relative_dQ=0.04" in model.script and 0.04 * get_values(model)["resolution_scale"] == pytest.approx(
+        0.05, rel=0.05
+    )
     assert "1% of Q" not in str(model)
 
 
@@ -281,7 +290,7 @@ def test_curve_divided_by_its_highest_value_adds_no_layer(tmp_path):
 def test_header_gives_cell_geometry_and_ties_repeated_layers(tmp_path):
     tables = {"unpolarized": simulate_table(make_stack((100, 4)))}
     path = write_orso(tmp_path / "curve.ort", tables, "Si | SiO2 1.5 | 3 ( Ni 5 | Ti 7 ) | D2O")
-    priors = derive_priors([path], [], [], None, [], {})
+    priors = derive_specification([path], [], [], None, [], [{}])
     names = [layer.name for layer in priors.stated_layers]
     assert names == ["SiO2 (1)", *["Ni (2)", "Ti (3)"] * 3] and not priors.assumptions and not DENSITY_RESOLVERS
     starts = [layer.quantities[name].start for layer in priors.stated_layers[:3] for name in ("thickness", "rho")]
@@ -293,8 +302,8 @@ def test_header_gives_cell_geometry_and_ties_repeated_layers(tmp_path):
 @pytest.mark.parametrize(("substrate", "ambient"), [("Si", "D2O"), ("D2O", "Si"), (2.07, 6.3), (6.3, 2.07)])
 def test_beam_enters_cell_through_solid_however_it_is_named(tmp_path, substrate, ambient):
     path = write_curve(tmp_path / "curve.txt", make_stack((100, 4), ambient=6.3), is_reversed=True)
-    template = derive_priors([path], [substrate], [ambient], "neutron", [], {}).template
-    (model,) = template.build_problem(1).models
+    template = derive_specification([path], [substrate], [ambient], "neutron", [], [{}]).template
+    (model,) = replace(template, layer_count=1).build_problem().models
     assert model.probe.back_reflectivity and not model.sample[-1].material.rho.fixed
     assert model.sample[0].material.rho.value == pytest.approx(2.07, abs=0.01)
 
@@ -304,11 +313,11 @@ def test_contrasts_of_free_liquid_surface_solvate_film_with_substrate(tmp_path):
     for index, water in enumerate((6.3, -0.5)):
         sample = SLD("water", rho=water)(0, 3) | SLD("film", rho=0.75 * 4 + 0.25 * water)(60, 4) | air
         paths.append(write_curve(tmp_path / f"{index}.txt", sample))
-    template = derive_priors(paths, ["D2O", "H2O"], [], "neutron", [], {}).template
+    template = derive_specification(paths, ["D2O", "H2O"], [], "neutron", [], [{}, {}]).template
     values = {f"layer 1 {name}": x for name, x in {"thickness": 60, "roughness": 4, "rho": 4, "solvent": 0.25}.items()}
     values |= {"D2O rho": 6.3, "H2O rho": -0.5, "substrate roughness": 3}
     values |= {f"{name} {index}": x for index in (1, 2) for name, x in (("intensity", 1), ("background", 1e-7))}
-    assert template.build_problem(1, values=values).chisq() < 1.2
+    assert replace(template, layer_count=1).build_problem(values).chisq() < 1.2
 
 
 def test_each_data_set_of_file_has_its_own_beam(tmp_path):
@@ -317,8 +326,8 @@ def test_each_data_set_of_file_has_its_own_beam(tmp_path):
     datasets.append(fileio.OrsoDataset(copy.deepcopy(datasets[0].info), table[70:]))
     datasets[1].info.data_set = "second angle"
     fileio.save_orso(datasets, str(tmp_path / "curve.ort"))
-    template = derive_priors([tmp_path / "curve.ort"], ["Si"], [], None, [], {}).template
-    labels = template.build_problem(0, 1e-3).labels()
+    template = derive_specification([tmp_path / "curve.ort"], ["Si"], [], None, [], [{}]).template
+    labels = template.build_problem().labels()
     assert {"intensity part 1", "intensity part 2"} < set(labels) and labels.count("q_offset") == 1
 
 
@@ -326,10 +335,10 @@ def test_rise_below_total_reflection_is_omitted_unless_range_is_given(tmp_path):
     table = simulate_table(make_stack((300, 9)))
     table[:8, 1:3] *= np.linspace(0.1, 0.7, 8)[:, None]
     np.savetxt(path := tmp_path / "curve.txt", table)
-    priors = derive_priors([path], ["Si"], [], "neutron", [], {})
+    priors = derive_specification([path], ["Si"], [], "neutron", [], [{}])
     np.testing.assert_allclose(priors.template.measurements[0].probe.Q, Q[8:])
     assert "are omitted" in priors.assumptions[0]
-    assert not derive_priors([path], ["Si"], [], "neutron", [], {"Q_range": (0, 1)}).assumptions
+    assert not derive_specification([path], ["Si"], [], "neutron", [], [{"Q_range": (0, 1)}]).assumptions
 
 
 def test_features_separate_what_rival_profiles_share():
@@ -341,9 +350,8 @@ def test_features_separate_what_rival_profiles_share():
         problem = FitProblem(Experiment(sample=sample, probe=QProbe(Q, 0 * Q, R=Q, dR=Q)))
         draws.append(ProfileDraws.from_values(problem, np.array([[120.0], [119.5], [120.5]])))
     features = find_shared_features(draws)[1]
-    assert features[0].startswith("The total thickness is 199.5 to 200.5")
-    assert [text.partition(":")[0] for text in features[1:]] == ["Not shared"] * 2 + ["Shared"] * 3
-    assert features[4] == "Shared: the SLD from z = 80 to 200 Å is 7.00 to 7.00."
+    assert [text.partition(":")[0] for text in features] == ["Not shared"] * 2 + ["Shared"] * 3
+    assert features[3] == "Shared: the SLD from z = 80 to 200 Å is 7.00 to 7.00."
 
 
 def test_profiles_are_aligned_by_shape_and_not_by_sharpest_interface():
@@ -416,3 +424,79 @@ def test_fit_command_names_invalid_argument(tmp_path, capsys, arguments, message
     path = write_curve(tmp_path / "curve.txt", make_stack())
     assert main(["fit", str(path), "--out", str(tmp_path / "out"), *arguments.split()]) == 1
     assert message in capsys.readouterr().err and not (tmp_path / "out/model.py").exists()
+
+
+@pytest.mark.slow
+def test_thickness_range_widens_for_a_buried_layer(tmp_path):
+    q = np.geomspace(0.008, 0.2, 160)
+    r = integrate_resolution(make_stack((1336, 2.35), (549, 4.6)), q, 0.012 * q) + 3e-7
+    dr = r * np.sqrt(0.02**2 + 3e-8 / r)
+    np.savetxt(tmp_path / "curve.txt", np.column_stack([q, np.random.default_rng(7).normal(r, dr), dr, 0.012 * q]))
+    model = refl1d_ml.build_model(tmp_path / "curve.txt", "Si", layers=(0, 3), FWHM=False, seed=1)
+    assert model.comparison.best.name == "2 layers"
+    assert [get_values(model)[f"layer {index} thickness"] for index in (1, 2)] == pytest.approx([1336, 549], rel=0.02)
+
+
+@pytest.mark.slow
+def test_spin_files_of_an_isotope_with_a_high_sld(tmp_path, capsys):
+    paths = [
+        write_curve(tmp_path / f"{sign}.txt", make_stack((300, 13 + 1.4 * sign)), seed=sign + 1) for sign in (1, -1)
+    ]
+    options = ["--substrate", "Si", "--layers", "1", "--spin", "up", "--spin", "down", "--json"]
+    assert main(["fit", *map(str, paths), *options, "--out", str(tmp_path / "out")]) == 0
+    record = json.loads(capsys.readouterr().out)
+    actual = [record["parameters"][f"layer 1 {name}"]["value"] for name in ("thickness", "rho", "rhoM")]
+    assert actual == pytest.approx([300, 13, 1.4], rel=0.02)
+    assert record["is_resolved"]
+    assert (
+        297
+        < record["total_thickness"]["low"]
+        < record["total_thickness"]["median"]
+        < record["total_thickness"]["high"]
+        < 303
+    )
+
+
+@pytest.mark.slow
+def test_bragg_peak_gives_a_periodic_stack(tmp_path):
+    sample = make_stack(*[(45, 9.4), (35, -1.9)] * 8)
+    path = write_curve(tmp_path / "curve.txt", sample, q=np.linspace(0.008, 0.2, 250))
+    model = refl1d_ml.build_model(path, "Si", radiation="neutron", layers=(0, 2), FWHM=False, seed=0)
+    assert model.comparison.best.name == "8 periods"
+    assert model.comparison.total_thickness.median == pytest.approx(640, rel=0.01)
+    check_script(model, tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_brush_gets_a_diffuse_tail(tmp_path):
+    sample = SILICON(0, 3) | SLD("brush", rho=4.8)(500, 180) | SLD("D2O", rho=6.3)
+    path = write_curve(tmp_path / "curve.txt", sample, is_reversed=True)
+    model = refl1d_ml.build_model(path, "Si", ambient="D2O", layers=(0, 1), FWHM=False, seed=0)
+    assert model.comparison.best.name == "0 layers + diffuse tail"
+    assert get_values(model)["diffuse tail thickness"] == pytest.approx(500, rel=0.1)
+
+
+@pytest.mark.slow
+def test_misfit_is_not_resolved_and_says_so_first(tmp_path):
+    path = write_curve(tmp_path / "curve.txt", make_stack((60, 8), (180, -1), (90, 6)))
+    model = refl1d_ml.build_model(path, "Si", radiation="neutron", layers=1, FWHM=False, seed=0)
+    assert model.to_dict()["is_resolved"] is False
+    assert str(model).startswith("Not resolved. No model describes the data")
+
+
+def test_options_of_the_user_are_not_fitted(tmp_path):
+    path = write_curve(tmp_path / "curve.txt", make_stack((100, 4)))
+    options = {"intensity": 0.9, "background": 1e-7, "relative_dQ": 0.015}
+    problem = derive_specification([path], ["Si"], [], "neutron", [], [options]).template.build_problem()
+    assert not {"intensity", "background", "resolution_scale"} & set(problem.labels())
+    assert next(iter(problem.models)).probe.intensity.value == 0.9
+
+
+def test_existing_report_of_the_user_is_not_replaced(tmp_path, capsys):
+    path = write_curve(tmp_path / "curve.txt", make_stack())
+    for name in "comparison.svg", "comparison.json", "model-ml.html", "model-ml.ort":
+        (directory := tmp_path / name).mkdir()
+        (directory / name).write_text("mine")
+        assert main(["fit", str(path), "--substrate", "Si", "--out", str(directory)]) == 1
+        assert "--overwrite" in capsys.readouterr().err
+        assert (directory / name).read_text() == "mine"

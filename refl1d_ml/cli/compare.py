@@ -21,14 +21,17 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--out", type=Path, metavar="DIR", help="for the overlaid profiles and each fit's report")
     parser.add_argument("--error-scale", type=float, metavar="X", help="factor on the error bars (default: unknown)")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the search (default: 0)")
+    parser.add_argument("--overwrite", action="store_true", help="replace files in DIR that you wrote or edited")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from refl1d_ml.fitting.report import write_report
+    from refl1d_ml.fitting.report import list_report_names, write_report
     from refl1d_ml.scripts.loader import Script, format_input
     from refl1d_ml.selection.comparison import compare_models
+    from refl1d_ml.selection.output_directory import prepare_output_directory, write_record
+    from refl1d_ml.selection.ranking import COMPARISON_NAMES
 
     if arguments.error_scale is not None and not 0 < arguments.error_scale < float("inf"):
         raise InputError(f"--error-scale must be a positive number; got {arguments.error_scale}.")
@@ -36,8 +39,15 @@ def run(arguments: argparse.Namespace) -> int:
     problems = {
         escape_undecodable(path): Script.read(path).load_problem(None, script_arguments) for path in arguments.scripts
     }
+    names = [
+        *COMPARISON_NAMES,
+        *(name for index in range(len(problems)) for name in list_report_names(f"fit-{index + 1}")),
+    ]
     if arguments.out:
-        arguments.out.mkdir(parents=True, exist_ok=True)
+        try:
+            prepare_output_directory(arguments.out, names, arguments.overwrite)
+        except InputError as error:
+            raise InputError(str(error).replace("overwrite=True", "--overwrite")) from None
     comparison = compare_models(problems, error_scale=arguments.error_scale, seed=arguments.seed)
     if arguments.out:
         links = {}
@@ -46,7 +56,8 @@ def run(arguments: argparse.Namespace) -> int:
             path = arguments.out / f"fit-{list(problems).index(model.name) + 1}.html"
             write_report(model.result, model.name, path.with_suffix(".json"), path)
             links[path.name] = f"The fit of {model.name}"
-        comparison.write_report(arguments.out, comparison.to_dict(), links)
+        comparison.write_report(arguments.out, links)
+        write_record(arguments.out, comparison.to_dict(), names)
     print(json.dumps(comparison.to_dict()) if arguments.json else comparison)
     if arguments.out and not arguments.json:
         print(f"\nReport: {arguments.out / 'comparison.html'}")

@@ -10,7 +10,9 @@ from typing import Any
 
 from refl1d_ml.errors import InputError
 
-_FLAGS = {name: f"--{name}" for name in ("substrate", "ambient", "radiation", "layers")} | {"known_layers": "--known"}
+_FLAGS = {name: f"--{name}" for name in ("substrate", "ambient", "radiation", "layers", "spin")} | {
+    "known_layers": "--known"
+}
 
 
 def add_parser(commands: Any) -> None:
@@ -33,6 +35,9 @@ def add_parser(commands: Any) -> None:
     )
     parser.add_argument("--radiation", choices=["neutron", "xray"], help="default: as in the file, or from the curve")
     parser.add_argument(
+        "--spin", action="append", metavar="STATE", help="up or down, once for each file that does not say"
+    )
+    parser.add_argument(
         "--layers", type=_parse_layers, default=(0, 5), metavar="MIN:MAX", help="unknown layers to try (default: 0:5)"
     )
     parser.add_argument(
@@ -53,7 +58,7 @@ def add_parser(commands: Any) -> None:
     )
     parser.add_argument("--samples", type=int, default=0, metavar="N", help="posterior samples of the chosen model")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the search (default: 0)")
-    parser.add_argument("--overwrite", action="store_true", help="replace a model.py in DIR that you have edited")
+    parser.add_argument("--overwrite", action="store_true", help="replace files in DIR that you wrote or edited")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.set_defaults(run=run)
 
@@ -84,13 +89,15 @@ def _parse_load_option(text: str) -> tuple[str, Any]:
 
 def run(arguments: argparse.Namespace) -> int:
     from refl1d_ml.selection.builder import build_model
-    from refl1d_ml.selection.built_model import prepare_output_directory
+    from refl1d_ml.selection.built_model import FILE_NAMES
+    from refl1d_ml.selection.output_directory import prepare_output_directory
 
     load_options = dict(arguments.load)
+    spin = load_options.pop("spin", arguments.spin)
     if duplicates := load_options.keys() & signature(build_model).parameters.keys():
         raise InputError(f"--load does not take {min(duplicates)}. See refl1d-ml fit --help.")
     try:
-        prepare_output_directory(arguments.out, arguments.overwrite)
+        prepare_output_directory(arguments.out, FILE_NAMES, arguments.overwrite)
         model = build_model(
             arguments.files,
             arguments.substrate,
@@ -98,6 +105,7 @@ def run(arguments: argparse.Namespace) -> int:
             radiation=arguments.radiation,
             layers=arguments.layers,
             known_layers=arguments.known,
+            spin=spin,
             samples=arguments.samples,
             seed=arguments.seed,
             **load_options,

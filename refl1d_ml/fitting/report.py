@@ -30,6 +30,11 @@ OUT_OF_DATE = (
 )
 
 
+def list_report_names(stem: str) -> list[str]:
+    """The files that `write_report` writes."""
+    return [f"{stem}.{suffix}" for suffix in ("html", "json", "svg", "ort")]
+
+
 def write_report(result: FitResult, name: str, json_path: Path, html_path: Path, is_out_of_date: bool = False) -> None:
     """Also writes the figure and the ORSO file, named like `html_path`."""
     record, snapshot = serialize_result(result), result.snapshot

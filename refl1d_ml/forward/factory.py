@@ -27,7 +27,7 @@ from refl1d_ml.forward.translate.expressions import UnsupportedModelError
 from refl1d_ml.forward.validation import check_problem
 from refl1d_ml.numerics.parallel import get_default_thread_count
 
-MAX_REFINEMENT = 3
+COARSE_REFINEMENT, MAX_REFINEMENT = -2, 3
 VALIDATION_POINT_COUNT = 3
 MAX_VALIDATION_OPERATIONS = 8000  # nodes × slabs of the reference, beyond which one point that agrees is enough
 MIN_SLOW_OPERATIONS, MAGNETIC_COST = 2e5, 25  # the latter is for one operation, relative to a nonmagnetic one
@@ -83,9 +83,11 @@ def build_evaluator(
             return _build_fallback(problem, space, datasets, reason, threads)
 
 
-def build_unvalidated_evaluator(problem: Any) -> Evaluator:
-    """The compiled evaluator on one thread, without a call to refl1d's kernels or to its own forward model."""
-    return _build_cpu_evaluator(problem, ParameterSpace.from_problem(problem), read_datasets(problem), 1, 0)
+def build_coarse_evaluator(problem: Any, threads: int | None) -> Evaluator:
+    """The compiled evaluator for slabs that this package has written: not validated, and on a coarser grid."""
+    return _build_cpu_evaluator(
+        problem, ParameterSpace.from_problem(problem), read_datasets(problem), threads, COARSE_REFINEMENT
+    )
 
 
 def build_reference_evaluator(evaluator: Evaluator) -> Evaluator:

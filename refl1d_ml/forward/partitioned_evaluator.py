@@ -131,7 +131,7 @@ class PartitionedEvaluator(BaseEvaluator):
 
     def split_transform(self, transform: ResidualTransform) -> list[ResidualTransform]:
         if transform not in self._split_transforms:
-            fields = np.array(list(vars(transform).values()))
+            fields = transform.stack_arrays()
             self._split_transforms[transform] = [ResidualTransform(*fields[:, item]) for item in self.data_indices]
         return self._split_transforms[transform]
 

@@ -44,7 +44,9 @@ class DatasetResponse:
     output: int
     intensity: int  # slots
     background: int
-    broadening: int  # degrees; slot 0 unless it is fitted
+    broadening: int  # degrees, or a factor on dQ; slot 0 unless it is fitted
+    footprint: int  # 1/Å: the intensity has the factor (1 + (footprint / measured_q)⁴)^−¼
+    measured_q: FloatArray  # (datum,) 1/Å
     q: FloatArray  # (datum,) 1/Å, at the same offsets as the nodes
     # The resolution's σ, in units of the unmoved nodes, is sqrt(|Σ variance[n] × broadeningⁿ|) / (1 + stretch × angle).
     variance: FloatArray  # (3, datum)

@@ -14,7 +14,7 @@ from refl1d_ml.forward.local_fits import StopCallback
 from refl1d_ml.inference.importance_sampling import EvidenceEstimate, ImportanceSampler
 from refl1d_ml.inference.likelihood import Likelihood
 from refl1d_ml.inference.modes import Modes
-from refl1d_ml.inference.normalization import NormalizedLikelihood, estimate_log_prior_mass
+from refl1d_ml.inference.normalization import UNIFORM, NormalizedLikelihood, ScalePrior, estimate_log_prior_mass
 
 TARGET_ERROR = 0.08
 MAX_RELIABLE_ERROR = 0.5
@@ -46,13 +46,14 @@ def estimate_evidence(
     should_stop: StopCallback = lambda: False,
     max_rounds: int = MAX_ROUNDS,
     target_error: float = TARGET_ERROR,
+    scales: ScalePrior = UNIFORM,
 ) -> Evidence:
     """`bounds` (2, coordinate) may free the Q shift, whose prior is then uniform."""
     space = likelihood.evaluator.space
-    log_prior_mass, prior_error = estimate_log_prior_mass(likelihood.evaluator, modes.points[0], rng)
+    log_prior_mass, prior_error = estimate_log_prior_mass(likelihood.evaluator, modes.points[0], rng, scales)
     log_prior_mass += np.log(np.ptp(bounds[:, space.q_shift_index]) or 1.0)
 
-    samplers = [build_sampler(likelihood, modes, bounds, rng) for _ in range(_REPLICATE_COUNT)]
+    samplers = [build_sampler(likelihood, modes, bounds, rng, scales) for _ in range(_REPLICATE_COUNT)]
     for round_count in range(1, max_rounds + 1):
         for sampler in samplers:
             sampler.run_round()
@@ -71,12 +72,14 @@ def estimate_evidence(
 
 
 def build_sampler(
-    likelihood: Likelihood, modes: Modes, bounds: FloatArray, rng: np.random.Generator
+    likelihood: Likelihood, modes: Modes, bounds: FloatArray, rng: np.random.Generator, scales: ScalePrior = UNIFORM
 ) -> ImportanceSampler:
     """For the posterior under the problem's own priors."""
     prior = likelihood.evaluator.prior
     minima = modes.points[modes.log_masses > modes.log_masses.max() - _NEGLIGIBLE_LOG_MASS]
-    return ImportanceSampler(likelihood, lambda points: -prior.compute_cost(points), bounds, minima, rng)
+    return ImportanceSampler(
+        likelihood, lambda points: scales.compute_log_density(points) - prior.compute_cost(points), bounds, minima, rng
+    )
 
 
 def _estimate_error(estimates: list[EvidenceEstimate], mode_count: int) -> float:

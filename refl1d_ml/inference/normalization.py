@@ -1,12 +1,12 @@
 """The normalized likelihood and the prior's normalization, which make evidences of different models comparable."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.special import gammainc, gammaln, hyp1f1
 
-from refl1d_ml.arrays import FloatArray
+from refl1d_ml.arrays import FloatArray, IntArray
 from refl1d_ml.errors import InputError
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.residual_transform import ResidualTransform
@@ -63,15 +63,42 @@ def _integrate_scale(costs: FloatArray, data_count: int) -> FloatArray:
     return np.where(costs < shape, below, above) - np.log(2)
 
 
-def estimate_log_prior_mass(evaluator: Evaluator, point: FloatArray, rng: np.random.Generator) -> tuple[float, float]:
-    """ln ∫ exp(−prior cost) over the normalized coordinates, and its standard error. `point` is feasible."""
+class ScalePrior(NamedTuple):
+    """The density ∝ 1 / (coordinate + offset) on [0, 1], for parameters whose order of magnitude is unknown."""
+
+    indices: IntArray = np.empty(0, int)  # of those coordinates; the others are uniform
+    offsets: FloatArray = np.empty(0)
+
+    def compute_densities(self, points: FloatArray) -> FloatArray:
+        """(batch, coordinate)"""
+        densities = np.ones(points.shape)
+        densities[:, self.indices] = 1 / (points[:, self.indices] + self.offsets) / np.log1p(1 / self.offsets)
+        return densities
+
+    def compute_log_density(self, points: FloatArray) -> FloatArray:
+        return np.log(self.compute_densities(points)).sum(axis=1)
+
+    def convert_uniform(self, points: FloatArray) -> FloatArray:
+        """From uniform draws to draws from this prior."""
+        points = points.copy()
+        points[:, self.indices] = self.offsets * np.expm1(points[:, self.indices] * np.log1p(1 / self.offsets))
+        return points
+
+
+UNIFORM = ScalePrior()
+
+
+def estimate_log_prior_mass(
+    evaluator: Evaluator, point: FloatArray, rng: np.random.Generator, scales: ScalePrior = UNIFORM
+) -> tuple[float, float]:
+    """ln ∫ exp(−prior cost) under `scales` over the normalized coordinates, and its error. `point` is feasible."""
     prior = evaluator.prior
     if not prior.residual_count and not prior.constraint_count:
         return 0.0, 0.0
     log_weights = np.empty(0)
     for _ in range(_PRIOR_BATCH_COUNT):
         points, log_densities = _sample_independent_priors(evaluator, rng)
-        log_weights = np.append(log_weights, -prior.compute_cost(points) - log_densities)
+        log_weights = np.append(log_weights, -prior.compute_cost(scales.convert_uniform(points)) - log_densities)
         if np.isfinite(maximum := log_weights.max()):
             weights = np.exp(log_weights - maximum)
             if (error := weights.std() / weights.mean() / np.sqrt(len(weights))) < _PRIOR_RELATIVE_ERROR:
@@ -79,7 +106,11 @@ def estimate_log_prior_mass(evaluator: Evaluator, point: FloatArray, rng: np.ran
     # The constraints leave too small a fraction of the ranges for plain Monte Carlo.
     likelihood = _FlatLikelihood(evaluator, evaluator.residual_transform)
     sampler = ImportanceSampler(
-        likelihood, lambda points: -prior.compute_cost(points), evaluator.space.get_bounds(), point[None], rng
+        likelihood,
+        lambda points: scales.compute_log_density(points) - prior.compute_cost(points),
+        evaluator.space.get_bounds(),
+        point[None],
+        rng,
     )
     for _ in range(_PRIOR_ROUND_COUNT):
         sampler.run_round(_PRIOR_BATCH_SIZE)

@@ -29,7 +29,7 @@ def clean_dataset(dataset: Dataset, options: LoadOptions) -> Dataset:
     dataset = _resolve_q_unit(dataset, options.Q_unit)
     dataset = _resolve_geometry(dataset, options)
     dataset = _resolve_dq(dataset, options)
-    if options.relative_dQ is None and options.divergence is None:
+    if not options.replaces_dQ and options.divergence is None:
         _check_dq(dataset)
     dataset = _resolve_dr(dataset, options.relative_dR)
     if options.systematic_errors:
@@ -151,15 +151,16 @@ def _resolve_dq(dataset: Dataset, options: LoadOptions) -> Dataset:
         if dataset.resolution not in ("normal", options.resolution):
             message = f"resolution={options.resolution!r} overrides the file's {dataset.resolution} distribution."
             dataset = dataset.add_assumption(message)
-    elif dataset.resolution == "lorentzian" and options.relative_dQ is None:
+    elif dataset.resolution == "lorentzian" and not options.replaces_dQ:
         dataset = dataset.add_assumption(
             "The resolution is Lorentzian, which refl1d cannot model, so a Gaussian of the same FWHM is used. "
             "Give relative_dQ= or fit sample_broadening for another width."
         )
     fwhm_per_sigma = math.sqrt(12) if dataset.resolution == "uniform" else FWHM_PER_SIGMA
     dataset = replace(dataset, resolution=options.resolution or dataset.resolution.replace("lorentzian", "normal"))
-    if options.relative_dQ is not None:
-        return replace(dataset, dQ=options.relative_dQ * np.abs(dataset.Q) / (FWHM_PER_SIGMA if options.FWHM else 1))
+    if options.replaces_dQ:
+        widths = (options.relative_dQ or 0) * np.abs(dataset.Q) + (options.absolute_dQ or 0)
+        return replace(dataset, dQ=widths / (FWHM_PER_SIGMA if options.FWHM else 1))
     spreads = dataset.angle_spread, dataset.wavelength_spread
     if dataset.dQ is None and dataset.angle is not None and spreads[0] is not None and spreads[1] is not None:
         dQ = dTdL2dQ(dataset.angle, spreads[0] * FWHM_PER_SIGMA, dataset.wavelength, spreads[1] * FWHM_PER_SIGMA)

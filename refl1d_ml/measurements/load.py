@@ -26,6 +26,7 @@ def load(
     FWHM: bool | None = None,
     relative_dR: float | None = None,
     relative_dQ: float | None = None,
+    absolute_dQ: float | None = None,
     systematic_errors: bool | None = None,
     Q_unit: str | None = None,
     Q_range: tuple[float | None, float | None] | None = None,
@@ -49,9 +50,10 @@ def load(
     lists in `assumptions` those that the user should check.
 
     Args:
-        FWHM: Whether dQ and `relative_dQ` are full widths at half maximum (True) or 1σ (False).
+        FWHM: Whether dQ, `relative_dQ` and `absolute_dQ` are full widths at half maximum (True) or 1σ (False).
         relative_dR: Replaces dR by this fraction of R.
         relative_dQ: Replaces dQ by this fraction of Q.
+        absolute_dQ: Replaces dQ by this constant in Å⁻¹.
         systematic_errors: Adds typical errors of footprint, attenuators and alignment to dR.
         Q_unit: "1/A" or "1/nm".
         Q_range: The interval of Q to keep, in Å⁻¹, with None for an open end.
@@ -75,6 +77,7 @@ def load(
             FWHM=FWHM,
             relative_dR=relative_dR,
             relative_dQ=relative_dQ,
+            absolute_dQ=absolute_dQ,
             systematic_errors=systematic_errors,
             Q_unit=Q_unit,
             Q_range=Q_range,

@@ -24,6 +24,7 @@ class LoadOptions:
     FWHM: bool | None = None
     relative_dR: float | None = None
     relative_dQ: float | None = None
+    absolute_dQ: float | None = None
     systematic_errors: bool | None = None
     Q_unit: str | None = None
     Q_range: tuple[float | None, float | None] | None = None
@@ -48,8 +49,13 @@ class LoadOptions:
                 raise InputError(f"{name}={value!r} is invalid. Expected {expected}.")
         if (self.beam_width is None) != (self.sample_length is None):
             raise InputError("The footprint correction requires both beam_width= and sample_length=.")
-        if self.divergence is not None and self.relative_dQ is not None:
-            raise InputError("divergence= and relative_dQ= both set dQ. Give one of them.")
+        widths = [name for name in ("divergence", "relative_dQ", "absolute_dQ") if getattr(self, name) is not None]
+        if len(widths) > 1:
+            raise InputError(f"{widths[0]}= and {widths[1]}= both set dQ. Give one of them.")
+
+    @property
+    def replaces_dQ(self) -> bool:
+        return self.relative_dQ is not None or self.absolute_dQ is not None
 
 
 def _is_between(value: Any, lower: float, upper: float = math.inf, *, includes_lower: bool = False) -> bool:
@@ -68,6 +74,7 @@ _CONSTRAINTS: dict[str, tuple[Any, str]] = {
     "FWHM": (lambda value: value in (True, False), "True or False"),
     "relative_dR": (lambda value: value == 1 or _is_between(value, 0, 1), "a fraction above 0, such as 0.1 for 10%"),
     "relative_dQ": (lambda value: _is_between(value, 0, 1, includes_lower=True), "a fraction, such as 0.05 for 5%"),
+    "absolute_dQ": (lambda value: _is_between(value, 0, 0.1), "a positive width in 1/Å, such as 0.001"),
     "systematic_errors": (lambda value: value in (True, False), "True or False"),
     "Q_unit": (lambda value: parse_q_unit(str(value)), '"1/A" or "1/nm"'),
     "Q_range": (_is_range, "(lower, upper) in 1/Å, with None for an open end"),

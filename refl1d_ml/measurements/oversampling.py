@@ -25,17 +25,24 @@ _REFRACTION_FACTOR = 5  # by which fringes are denser just above a critical edge
 _MIN_Q = 1e-5  # 1/Å: refl1d reverses the sample at negative Q
 
 
+def list_components(probe: Any) -> list[Any]:
+    """The probes of one curve each."""
+    return [part for part in getattr(probe, "xs", None) or getattr(probe, "probes", [probe]) if part is not None]
+
+
 def oversample_probe(probe: Any, max_thickness: float = DEFAULT_MAX_THICKNESS) -> None:
     """Make any refl1d probe integrate its resolution to about 0.3% rms for samples up to `max_thickness` in Å."""
     if not 0 < max_thickness < np.inf:
         raise InputError(f"max_thickness must be positive and finite; got {max_thickness!r}.")
-    components = [part for part in getattr(probe, "xs", None) or getattr(probe, "probes", [probe]) if part is not None]
+    components = list_components(probe)
+    scale = getattr(components[0], "resolution_scale", None)
+    scales = (1.0, 1.0) if scale is None else scale.bounds or (scale.value, scale.value)
     # refl1d evaluates all components on the union of their grids, so one grid serves them all.
     q, dq = np.hstack([np.broadcast_arrays(getattr(part, "Qo", part.Q), part.dQ) for part in components])
     regions = [
         OversampledRegion(sign * start, sign * stop, count)
         for sign in (1, -1)
-        for start, stop, count in _plan_regions(sign * q, dq, max_thickness)
+        for start, stop, count in _plan_regions(sign * q, scales[0] * dq, scales[1] * dq, max_thickness)
     ]
     for component in components:
         component.critical_edge = _keep_grid
@@ -48,17 +55,19 @@ def _keep_grid(*arguments: Any, **options: Any) -> None:
     """Replaces a probe's `critical_edge`, which would raise or discard this grid. The grid resolves every edge."""
 
 
-def _plan_regions(q: FloatArray, dq: FloatArray, max_thickness: float) -> list[tuple[float, float, int]]:
-    """(start, stop, node count) of uniform grids that cover the resolution of every point with q > 0 and dq > 0."""
+def _plan_regions(
+    q: FloatArray, dq: FloatArray, max_dq: FloatArray, max_thickness: float
+) -> list[tuple[float, float, int]]:
+    """(start, stop, node count) of uniform grids that cover each point with q > 0 at widths from dq > 0 to max_dq."""
     is_smeared = (q > _MIN_Q) & (dq > 0)
     if not is_smeared.any():
         return []
-    q, dq = q[is_smeared], dq[is_smeared]
+    q, dq, max_dq = q[is_smeared], dq[is_smeared], max_dq[is_smeared]
     thickness = max(max_thickness, _MIN_THICKNESS) * np.where(q < _MAX_CRITICAL_Q, _REFRACTION_FACTOR, 1)
     # A node that breaks a uniform grid of step h adds an error of (h × thickness)² / 16 with weight h / (2.5 dq).
     fringe_step = np.maximum(np.cbrt(0.12 * dq / thickness**2), dq / _MAX_STEPS_PER_SIGMA)
     steps = np.maximum(np.minimum(dq / _STEPS_PER_SIGMA, fringe_step), _MIN_PHASE_STEP / thickness)
-    starts, stops = np.maximum(q - _SUPPORT_SIGMAS * dq, _MIN_Q), q + _SUPPORT_SIGMAS * dq
+    starts, stops = np.maximum(q - _SUPPORT_SIGMAS * max_dq, _MIN_Q), q + _SUPPORT_SIGMAS * max_dq
     edges = np.geomspace(starts.min(), stops.max(), 2 + int(4 * np.log(stops.max() / starts.min())))
     intervals = [
         (start, stop, (stop - start) / steps[overlaps].min())

@@ -27,20 +27,21 @@ def with_q_offset(probe: Any, limit: float = 1e-3) -> Any:
     if not 0 < limit < 1:
         raise InputError(f"limit must be between 0 and 1, in 1/Å; got {limit}.")
     name = getattr(probe, "name", None)
-    return _attach_offset(probe, Parameter(0.0, name=f"q_offset {name}" if name else "q_offset").range(-limit, limit))
+    return attach_offset(probe, Parameter(0.0, name=f"q_offset {name}" if name else "q_offset").range(-limit, limit))
 
 
-def _attach_offset(probe: Any, offset: Parameter) -> Any:
-    shifted_class = type(probe) if type(probe) in _SHIFTED_CLASSES.values() else _SHIFTED_CLASSES.get(type(probe))
+def attach_offset(probe: Any, offset: Parameter) -> Any:
+    """A copy of `probe`, and of its components, with this `q_offset`."""
+    shifted_class = type(probe) if hasattr(probe, "q_offset") else _SHIFTED_CLASSES.get(type(probe))
     if shifted_class is None:
         raise InputError(f"probe must be one of refl1d's probe classes; got {type(probe).__name__}.")
     shifted = copy.copy(probe)
     shifted.__class__ = shifted_class
     if isinstance(probe, ProbeSet):
-        shifted.probes = [_attach_offset(component, offset) for component in probe.probes]
+        shifted.probes = [attach_offset(component, offset) for component in probe.probes]
     elif isinstance(probe, PolarizedNeutronProbe):
         for spin, component in zip(("mm", "mp", "pm", "pp"), probe.xs, strict=True):
-            setattr(shifted, spin, None if component is None else _attach_offset(component, offset))
+            setattr(shifted, spin, None if component is None else attach_offset(component, offset))
         update_calculation_grid(shifted)
     else:
         if type(probe) is QProbe:
@@ -74,7 +75,7 @@ class ShiftedQProbe(_ShiftedComponent, QProbe):
 
     @classmethod
     def from_dict(cls, Q: FloatArray, Qo: FloatArray, q_offset: Parameter, **fields: Any) -> Any:
-        return _attach_offset(QProbe(Qo, **fields), q_offset)
+        return attach_offset(QProbe(Qo, **fields), q_offset)
 
     @property
     def Q(self) -> FloatArray:
@@ -94,7 +95,7 @@ class ShiftedProbe(_ShiftedComponent, Probe):
 
     @classmethod
     def from_dict(cls, q_offset: Parameter, **fields: Any) -> Any:
-        return _attach_offset(Probe.from_dict(**fields), q_offset)
+        return attach_offset(Probe.from_dict(**fields), q_offset)
 
     @property
     def Q(self) -> FloatArray:

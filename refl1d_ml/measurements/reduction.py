@@ -43,7 +43,7 @@ def reduce_scans(scans: Sequence[Scan], options: LoadOptions) -> Reduction:
         if (value := getattr(options, name)) not in (None, *allowed):
             raise InputError(f"{name}={value!r} applies to R(Q), and this file holds an angle scan.")
     assumptions = [message for scan in scans for message in scan.assumptions]
-    warnings = ["FWHM= has no effect on an angle scan."] * (options.FWHM is not None and options.relative_dQ is None)
+    warnings = ["FWHM= has no effect on an angle scan."] * (options.FWHM is not None and not options.replaces_dQ)
     corrections = ["attenuation and monitor"]
     wavelength = _resolve_wavelength(scans, options.wavelength, assumptions)
     radiation = parse_radiation(options.radiation) or ("xray" if wavelength < MIN_NEUTRON_WAVELENGTH else "neutron")
@@ -80,7 +80,7 @@ def reduce_scans(scans: Sequence[Scan], options: LoadOptions) -> Reduction:
                 f"R is normalized to its highest point, but the scan starts at Q = {Q[0]:.3g} 1/Å and may have no "
                 "total reflection. Fit probe.intensity."
             )
-    if options.divergence is None and options.relative_dQ is None:
+    if options.divergence is None and not options.replaces_dQ:
         assumptions.append("The angular resolution is assumed to be 0. Give divergence= as a FWHM in degrees.")
     dQ = q_scale * np.cos(np.radians(theta)) * np.radians(options.divergence or 0) / FWHM_PER_SIGMA
     dataset = Dataset(

@@ -144,8 +144,9 @@ class InstrumentEvaluator:
             resampled = (theory[:, :, self._resampled_indices] * self._resampled_weights).sum(axis=2)
             theory = np.concatenate([theory, resampled], axis=2)
         rows = np.empty((*theory.shape[:2], self._data_count + len(self._tables[1])))
-        packed = np.array([transform.offset, transform.linear_weight, transform.log_weight, transform.log_gain])
-        _project_terms(np.ascontiguousarray(theory, float), packed, *self._tables, rows, log_determinants)
+        _project_terms(
+            np.ascontiguousarray(theory, float), transform.stack_arrays(), *self._tables, rows, log_determinants
+        )
         return rows
 
     def compute_log_occam_factors(self, points: FloatArray, transform: ResidualTransform) -> FloatArray:

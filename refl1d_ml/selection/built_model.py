@@ -1,38 +1,35 @@
 """What `build_model` returns."""
 
-import json
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from refl1d_ml.errors import InputError
-from refl1d_ml.fitting.report import write_report
+from refl1d_ml.fitting.report import list_report_names, write_report
 from refl1d_ml.fitting.result import FitResult
-from refl1d_ml.selection.ranking import ModelComparison
+from refl1d_ml.selection.output_directory import SCRIPT_NAME, prepare_output_directory, write_record
+from refl1d_ml.selection.ranking import COMPARISON_NAMES, ModelComparison
 from refl1d_ml.selection.template import Template
 from refl1d_ml.storage import write_atomically
 
-SCRIPT_NAME = "model.py"
 REPORT_NAME = "model-ml.html"
+FILE_NAMES = SCRIPT_NAME, *COMPARISON_NAMES, *list_report_names("model-ml")
 
 
 @dataclass(frozen=True, eq=False)
 class BuiltModel:
     result: FitResult  # the fit of the chosen model, with its log evidence
     comparison: ModelComparison  # the chosen model and its rivals
+    is_resolved: bool  # False if the good models disagree, or none describes the data; `comparison.warnings` says which
     problem: Any = field(repr=False)  # the chosen model's FitProblem, at its best fit
     _template: Template = field(repr=False)
-    _free_layer_count: int = field(repr=False)
-    _max_q_offset: float = field(repr=False)
 
     @property
     def layer_count(self) -> int:
         """Known layers included."""
-        return len(self._template.list_layers(self._free_layer_count))
+        return len(self._template.list_layers())
 
     @property
     def script(self) -> str:
@@ -41,7 +38,7 @@ class BuiltModel:
 
     def _format_script(self, paths: Sequence[str]) -> str:
         values = dict(zip(self.result.labels, self.result.x, strict=True))
-        return self._template.format_script(self._free_layer_count, self._max_q_offset, values, paths)
+        return self._template.format_script(values, paths)
 
     def __str__(self) -> str:
         return f"{self.comparison}\n\nChosen: {self.comparison.best.name}\n{self.result}"
@@ -54,6 +51,7 @@ class BuiltModel:
         result = self.result
         parameters = zip(result.labels, result.x.tolist(), result.stderr.tolist(), strict=True)
         return self.comparison.to_dict() | {
+            "is_resolved": self.is_resolved,
             "layer_count": self.layer_count,
             "chisq": result.chisq,
             "parameters": {label: {"value": value, "stderr": stderr} for label, value, stderr in parameters},
@@ -63,31 +61,18 @@ class BuiltModel:
     def save(self, output_directory: str | Path, overwrite: bool = False) -> Path:
         """Write model.py, a copy of the data and the reports. Returns the script's path.
 
-        Raises InputError if that would replace a script that the user has written or edited, unless `overwrite`.
+        Raises InputError if that would replace a file that the user has written or edited, unless `overwrite`.
         """
         directory = Path(output_directory).expanduser()
-        prepare_output_directory(directory, overwrite)
+        prepare_output_directory(directory, FILE_NAMES, overwrite)
         paths = [_copy_data(measurement.path, directory) for measurement in self._template.measurements]
-        script = self._format_script(paths).encode()
-        write_report(self.result, "model", (directory / REPORT_NAME).with_suffix(".json"), directory / REPORT_NAME)
-        record = self.to_dict() | {"script_sha256": sha256(script).hexdigest()}
-        links = {REPORT_NAME: f"The fit of the chosen model: {self.comparison.best.name}", SCRIPT_NAME: "Its script"}
-        self.comparison.write_report(directory, record, links)
         with write_atomically(directory / SCRIPT_NAME) as temporary_path:
-            temporary_path.write_bytes(script)
+            temporary_path.write_bytes(self._format_script(paths).encode())
+        write_report(self.result, "model", (directory / REPORT_NAME).with_suffix(".json"), directory / REPORT_NAME)
+        links = {REPORT_NAME: f"The fit of the chosen model: {self.comparison.best.name}", SCRIPT_NAME: "Its script"}
+        self.comparison.write_report(directory, links)
+        write_record(directory, self.to_dict(), FILE_NAMES)
         return directory / SCRIPT_NAME
-
-
-def prepare_output_directory(directory: Path, overwrite: bool) -> None:
-    """Create it. An existing model.py may be replaced only if it is still as `save` wrote it."""
-    directory.mkdir(parents=True, exist_ok=True)
-    if overwrite or not (path := directory / SCRIPT_NAME).exists():
-        return
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        stored_digest = json.loads((directory / "comparison.json").read_bytes())["script_sha256"]
-        if stored_digest == sha256(path.read_bytes()).hexdigest():
-            return
-    raise InputError(f"{path} has been written or edited by hand. Choose another directory, or give overwrite=True.")
 
 
 def _copy_data(source: Path, directory: Path) -> str:

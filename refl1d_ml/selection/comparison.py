@@ -18,11 +18,12 @@ from refl1d_ml.forward.datasets import get_probe_array
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.factory import MAX_REFINEMENT, build_evaluator
 from refl1d_ml.forward.parameter_space import preserve_parameter_values
+from refl1d_ml.inference.hypothesis import GOOD_MODEL_WINDOW
 from refl1d_ml.optimize.defect_correction import Minimum, evaluate_reference
 from refl1d_ml.optimize.multistart import MultistartSearch
 from refl1d_ml.optimize.residual_statistics import estimate_autocorrelation
 from refl1d_ml.options import check_is_problem
-from refl1d_ml.selection.ranking import GOOD_MODEL_WINDOW, Entry, ModelComparison
+from refl1d_ml.selection.ranking import FittedModel, ModelComparison
 
 _DATA_TOLERANCE = 1e-6  # relative
 _Q_TOLERANCE = 1e-4
@@ -71,7 +72,7 @@ def compare_models(
         if entry.evidence.log_evidence >= best.evidence.log_evidence - GOOD_MODEL_WINDOW
         or diagnostic.code in _SEARCH_CODES
     ]
-    return ModelComparison.from_entries(entries, best, error_scale, warnings)
+    return ModelComparison.from_models(entries, best, error_scale, warnings)
 
 
 def _select_error_scale(evaluator: Evaluator, minimum: Minimum) -> float | None:
@@ -143,7 +144,7 @@ def _check_same_data(evaluators: Mapping[str, Evaluator]) -> None:
         )
 
 
-def _add_evidence(name: str, evaluator: Evaluator, result: FitResult, error_scale: float | None) -> Entry:
+def _add_evidence(name: str, evaluator: Evaluator, result: FitResult, error_scale: float | None) -> FittedModel:
     search = MultistartSearch(evaluator, np.random.default_rng(result.seed))
     with preserve_parameter_values(evaluator.problem):
         minima = [evaluate_reference(evaluator, evaluator.space.normalize(item.x)) for item in result.solutions]
@@ -155,4 +156,4 @@ def _add_evidence(name: str, evaluator: Evaluator, result: FitResult, error_scal
         log_evidence_error=evidence.error,
         diagnostics=sort_diagnostics([*result.diagnostics, *diagnose_evidence(evidence)]),
     )
-    return Entry(name, evaluator, minima[0].point, len(result.x), result.chisq, evidence, result)
+    return FittedModel(name, evaluator, minima[0].point, len(result.x), result.chisq, evidence, result=result)

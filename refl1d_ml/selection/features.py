@@ -26,16 +26,16 @@ class ProfileDraws:
     """The nuclear profiles of a model's first sample: the best fit, and then posterior draws."""
 
     profiles: tuple[Profile, ...]
-    thicknesses: FloatArray  # (profile,) of the whole stack
+    thicknesses: FloatArray  # (draw,) of the whole stack, for more draws than the profiles
 
     @classmethod
     def from_values(cls, problem: Any, values: FloatArray) -> Self:
         """`values` is (draw, parameter)."""
-        profiles, thicknesses = [], []
+        profiles, thicknesses = list[Profile](), []
         with preserve_parameter_values(problem):
             for row in values:
                 problem.setp(row)
-                profiles.append(read_profiles(problem)[0])
+                profiles += read_profiles(problem)[:1] if len(profiles) <= DRAW_COUNT else []
                 thicknesses.append(get_component_experiments(next(iter(problem.models)))[0].sample.thickness.value)
         return cls(tuple(profiles), np.array(thicknesses))
 
@@ -63,10 +63,8 @@ def find_shared_features(models: Sequence[ProfileDraws]) -> tuple[ProfileBand, l
     ends = [end for profiles in aligned for end in (profiles[0].z[0], profiles[0].z[-1])]
     z = np.linspace(min(ends), max(ends), _GRID_SIZE)
     slds = [np.array([np.interp(z, item.z, item.sld) for item in profiles]) for profiles in aligned]
-    band = ProfileBand(z, *_compute_envelope(slds))
-    thinnest, thickest = _compute_envelope([model.thicknesses for model in models])
-    features = [f"The total thickness is {thinnest:.1f} to {thickest:.1f} Å." if thickest else "There is no layer."]
-
+    band = ProfileBand(z, *compute_envelope(slds))
+    features = []
     slopes = np.abs(np.gradient(slds[0][0])).round(12)
     is_step = (slopes[1:-1] > slopes[:-2]) & (slopes[1:-1] >= slopes[2:])
     steps = _merge_steps(1 + np.flatnonzero(is_step & (slopes[1:-1] > _MIN_STEP_SLOPE * slopes.max())), slopes)
@@ -82,7 +80,7 @@ def find_shared_features(models: Sequence[ProfileDraws]) -> tuple[ProfileBand, l
 def _describe_step(z: float, changes: Sequence[FloatArray]) -> str:
     """`changes` has each model's differences in SLD between the middles of the regions on either side."""
     sign = np.sign(changes[0][0])
-    smallest, largest = _compute_envelope([sign * values for values in changes])
+    smallest, largest = compute_envelope([sign * values for values in changes])
     verb = "rise" if sign > 0 else "fall"
     if smallest < abs(changes[0][0]) / 3:
         return f"Not shared: the {verb} of the SLD at z = {z:z.0f} Å."
@@ -109,7 +107,7 @@ def _merge_steps(indices: Any, slopes: FloatArray) -> list[int]:
     return steps
 
 
-def _compute_envelope(draws: Sequence[FloatArray]) -> tuple[FloatArray, FloatArray]:
+def compute_envelope(draws: Sequence[FloatArray]) -> tuple[FloatArray, FloatArray]:
     """Over the central 95% of each array (draw, ...), and its first entry."""
     limits = np.concatenate([[*np.percentile(values, [2.5, 97.5], axis=0), values[0]] for values in draws])
     return limits.min(axis=0), limits.max(axis=0)

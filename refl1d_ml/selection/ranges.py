@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,38 +11,34 @@ from refl1d_ml.forward.datasets import get_component_probes
 from refl1d_ml.selection.curve_limits import CurveLimits
 from refl1d_ml.selection.header import Slab
 from refl1d_ml.selection.materials import UNKNOWN_WATER, Material, Radiation, parse_material
-from refl1d_ml.selection.template import Layer, Range, Template, make_range
+from refl1d_ml.selection.template import Layer, Range, make_range
 
 MIN_ROUGHNESS = 0.2  # Å; R has no derivative with respect to a roughness of 0
+MAX_ROUGHNESS = 25.0  # Å; a wider interface changes R only near the critical edge, where it imitates the instrument
 MIN_THICKNESS_BOUND = 400.0  # Å
 MAX_SUBSTRATE_ROUGHNESS = 15.0  # Å; a wider range admits the mirror image of a rough film
 NEUTRON_SLD_RANGE = (-3.0, 10.0)  # titanium to nickel and beryllium
 XRAY_SLD_LIMITS = (25.0, 160.0)  # of the upper bound: above silicon, and above osmium
+MAX_SLDS = {"neutron": 16.0, "xray": 200.0}  # to which a range may widen; nickel-58 has 13
 WATER_SLD_RANGE = (-0.6, 6.4)
 MAX_MAGNETIC_SLD = 6.0  # iron has 5
-NATIVE_OXIDE_THICKNESS = 10.0  # Å
+NATIVE_OXIDE_THICKNESS = Range(6, 22, 12, scale=0)  # Å
+TAIL_THICKNESS = Range(100, 3000, 500, scale=0)  # Å
+# Below these values in Å, a prior is uniform. Above them, each order of magnitude is equally probable.
+THICKNESS_SCALE, ROUGHNESS_SCALE = 10.0, 3.0
+_SOLID_SLD_TOLERANCE = 0.15
 _MIN_OXIDE_DENSITY = 0.85  # of fused silica
+_MAX_OXIDE_POROSITY = 0.35
 _MAX_ABSORPTION_RATIO = 0.12  # irho / rho of metals for Cu Kα
 _LIQUID_SLD_TOLERANCE = 0.6  # neutrons: 9% of hydrogen exchange
 _KNOWN_SLD_TOLERANCE = 0.2
 _SPIN_FLIP = (1, 2)
 
 
-def widen_thickness_range(template: Template, max_thickness: float) -> Template:
-    low, _, start = template.thickness_range
-    quantities = {**template.free_layer.quantities, "thickness": make_range(low, max_thickness, start)}
-    return replace(template, free_layer=Layer("layer", quantities))
-
-
 def read_curves(probe: Any) -> list[CurveLimits]:
     components = get_component_probes(probe)
     components = [entry for entry in components if entry[0] not in _SPIN_FLIP] or components
     return [CurveLimits.from_probe(component) for _, component in components]
-
-
-def has_relative_errors(curve: CurveLimits) -> bool:
-    """Such error bars were assumed, and a linear residual would favor the points that are too low."""
-    return bool(np.allclose(curve.dr * curve.r[0], curve.r * curve.dr[0], rtol=1e-9, atol=0))
 
 
 def get_absorption(material: Material) -> float:
@@ -68,29 +63,13 @@ def build_solvents(materials: Sequence[Material], radiation: Radiation, is_liqui
     return [layers[key] for key in keys]
 
 
-def _derive_intensity(curves: Sequence[CurveLimits], contrast: float) -> Range:
-    """`contrast` is the difference in SLD between the media, in 1e-6/Å²."""
-    if plateaus := [curve.plateau for curve in curves if curve.plateau]:
-        return make_range(0.8 * max(plateaus), 1.25 * max(plateaus), max(plateaus))
-    curve = max(curves, key=lambda curve: curve.r.max())
-    high = 1.4 * curve.intensity
-    if curve.r.max() > 0.5:
-        # R may have been divided by its highest value. The bare substrate reflects this much there, and a film less.
-        inverse_q = min(np.sqrt(16e-6 * np.pi * max(contrast, 1)) / curve.q[np.argmax(curve.r)], 1)  # Qc / Q
-        fresnel = (inverse_q / (1 + np.sqrt(1 - inverse_q**2))) ** 4
-        high = 4 * curve.intensity / fresnel
-    return make_range(0.6 * curve.intensity, high, curve.intensity)
-
-
-def derive_beams(probe: Any, contrast: float) -> list[dict[str, Range]]:
-    curves = read_curves(probe)
-    intensity, beams = _derive_intensity(curves, contrast), []
-    for group in [curves] if probe.polarized else [[curve] for curve in curves]:
-        tail = max(curve.tail_level for curve in group)
-        # An oversubtracted background is negative, which a logarithmic residual does not allow.
-        background = make_range(0 if has_relative_errors(group[0]) else -tail, 1.5 * tail, 0.1 * tail)
-        beams.append({"intensity": intensity, "background": background})
-    return beams
+def build_solid(material: Material) -> Layer:
+    """A real solid may differ from its table: by its density, its composition or the wavelength."""
+    rho: Range | float = material.rho
+    if not material.is_gas:
+        tolerance = max(_SOLID_SLD_TOLERANCE * abs(material.rho), 0.2)
+        rho = make_range(material.rho - tolerance, material.rho + tolerance, material.rho, probability=0.1)
+    return Layer(material.name, {"rho": rho, "irho": get_absorption(material)})
 
 
 def derive_free_layer(
@@ -100,19 +79,20 @@ def derive_free_layer(
     max_thickness = max(1.25 * curve.find_thickest_fringes() for curve in curves) + 30 / max_q
     # The fringes of a faint or rough film may not be significant by themselves.
     max_thickness = max(max_thickness, min(MIN_THICKNESS_BOUND, max(curve.resolvable_thickness for curve in curves)))
-    max_roughness = max(float(np.clip(max_thickness / 8, 20, 80)), 3 / max_q)
+    max_roughness = max(MAX_ROUGHNESS, 3 / max_q)
     quantities: dict[str, Range | float] = {
-        "thickness": make_range(1 / max_q, max_thickness, max_thickness / 3),
-        "roughness": make_range(MIN_ROUGHNESS, max_roughness, 0.5 / max_q),
+        "thickness": make_range(1 / max_q, max_thickness, max_thickness / 3, THICKNESS_SCALE),
+        "roughness": make_range(MIN_ROUGHNESS, max_roughness, 0.5 / max_q, ROUGHNESS_SCALE),
     }
     slds = [material.rho for material in media]
     if radiation.kind == "xray":
         high = float(np.clip(1.5 * max(*slds, *(curve.max_sld_step for curve in curves)), *XRAY_SLD_LIMITS))
         quantities["rho"] = make_range(0, high, high / 2)
-        quantities["irho"] = make_range(0, _MAX_ABSORPTION_RATIO * high, 0.01 * high)
+        quantities["irho"] = make_range(0, _MAX_ABSORPTION_RATIO * high, 0.01 * high, scale=0.005 * high)
     else:
+        edge_sld = 1e6 * max(curve.critical_q for curve in curves) ** 2 / (16 * np.pi)
         quantities |= {
-            "rho": make_range(min(NEUTRON_SLD_RANGE[0], *slds), max(NEUTRON_SLD_RANGE[1], *slds), 3),
+            "rho": make_range(min(NEUTRON_SLD_RANGE[0], *slds), max(NEUTRON_SLD_RANGE[1], 1.2 * edge_sld, *slds), 3),
             "irho": 0,
         }
     if len({probe.polarized for probe in probes}) > 1:
@@ -125,16 +105,30 @@ def derive_free_layer(
     return quantities
 
 
-def build_native_oxide(radiation: Radiation, roughness: Range) -> Layer:
-    """Its thickness is fixed, because the data would let it vary over any range."""
+def build_native_oxide(
+    radiation: Radiation, free_layer: Mapping[str, Range | float], solvent: Material | None
+) -> Layer:
     silica = parse_material("SiO2", radiation, "substrate")
+    slds = [_MIN_OXIDE_DENSITY * silica.rho, silica.rho]
+    if solvent and "solvent" not in free_layer:  # With one contrast, its pores are part of its SLD.
+        slds.append(silica.rho + _MAX_OXIDE_POROSITY * (solvent.rho - silica.rho))
     quantities: dict[str, Range | float] = {
         "thickness": NATIVE_OXIDE_THICKNESS,
-        "roughness": make_range(MIN_ROUGHNESS, NATIVE_OXIDE_THICKNESS / 2, min(roughness.start, 3)),
-        "rho": Range(round(_MIN_OXIDE_DENSITY * silica.rho, 1), round(silica.rho, 1), 0.95 * silica.rho),
-        "irho": silica.irho,
+        "roughness": Range(MIN_ROUGHNESS, NATIVE_OXIDE_THICKNESS.high / 2, 3, ROUGHNESS_SCALE),
+        "rho": Range(round(min(slds), 1), round(max(slds), 1), 0.95 * silica.rho),
+        "irho": get_absorption(silica),
     }
-    return Layer("native oxide", quantities)
+    return Layer(
+        "native oxide",
+        quantities | ({"solvent": Range(0, _MAX_OXIDE_POROSITY, 0.05)} if "solvent" in free_layer else {}),
+    )
+
+
+def build_tail(free_layer: Mapping[str, Range | float]) -> Layer:
+    """The swollen part of a polymer brush: thick, and with a roughness of the same order."""
+    roughness = Range(TAIL_THICKNESS.low / 4, TAIL_THICKNESS.high / 2, TAIL_THICKNESS.start / 3, scale=0)
+    quantities = {name: bounds for name, bounds in free_layer.items() if name not in ("rhoM", "thetaM")}
+    return Layer("diffuse tail", quantities | {"thickness": TAIL_THICKNESS, "roughness": roughness})
 
 
 def build_known_layers(slabs: Sequence[Slab], free_layer: Mapping[str, Range | float]) -> list[Layer]:
@@ -155,4 +149,4 @@ def build_known_layers(slabs: Sequence[Slab], free_layer: Mapping[str, Range | f
 
 def derive_substrate_roughness(curves: Sequence[CurveLimits]) -> Range:
     max_q = max(curve.q[-1] for curve in curves)
-    return make_range(MIN_ROUGHNESS, max(MAX_SUBSTRATE_ROUGHNESS, 1.5 / max_q), 0.5 / max_q)
+    return make_range(MIN_ROUGHNESS, max(MAX_SUBSTRATE_ROUGHNESS, 1.5 / max_q), 0.5 / max_q, ROUGHNESS_SCALE)

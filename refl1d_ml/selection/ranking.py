@@ -1,11 +1,10 @@
 """Models of the same data, ranked by their evidence."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from html import escape
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -17,27 +16,39 @@ from refl1d_ml.fitting.report import STYLE
 from refl1d_ml.fitting.result import FitResult
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.inference.evidence import Evidence
+from refl1d_ml.inference.hypothesis import GOOD_MODEL_WINDOW
 from refl1d_ml.plots.comparison import ProfileBand, plot_comparison
 from refl1d_ml.plots.records import Profile
-from refl1d_ml.selection.features import DRAW_COUNT, ProfileDraws, align_profile, find_shared_features
+from refl1d_ml.selection.features import ProfileDraws, align_profile, compute_envelope, find_shared_features
 from refl1d_ml.storage import write_atomically
 
-GOOD_MODEL_WINDOW = 3.0  # in log evidence below the highest: odds of 20 to 1
+THICKNESS_ATOL, THICKNESS_RTOL = 10.0, 0.1  # Å, and a fraction: within their sum, two total thicknesses agree
+COMPARISON_NAMES = "comparison.html", "comparison.svg"
 HEADER = ("Model", "Parameters", "chisq", "Log evidence", "Probability")
 _FIELDS = ("name", "parameter_count", "chisq", "log_evidence", "log_evidence_error", "probability")
 
 
-@dataclass(frozen=True, eq=False)
-class Entry:
-    """A fitted model before it is ranked."""
+class Interval(NamedTuple):
+    median: float
+    low: float
+    high: float
 
+
+@dataclass(frozen=True, eq=False)
+class FittedModel:
     name: str
     evaluator: Evaluator
     point: FloatArray  # of its best fit
     parameter_count: int
     chisq: float
     evidence: Evidence
+    log_prior: float = 0.0
     result: FitResult | None = None
+
+    @property
+    def log_probability(self) -> float:
+        """Up to a constant."""
+        return self.evidence.log_evidence + self.log_prior
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,48 +58,57 @@ class RankedModel:
     chisq: float  # per degree of freedom
     log_evidence: float
     log_evidence_error: float
-    probability: float  # among the compared models, which are equally probable a priori
-    is_good: bool  # whether it is within GOOD_MODEL_WINDOW of the highest evidence, or as good as the chosen model
+    probability: float  # among the compared models
+    is_good: bool  # whether its log probability is within GOOD_MODEL_WINDOW of the highest
     profile: Profile = field(repr=False)  # of its best fit, shifted in z to match the first model's
     result: FitResult | None = field(repr=False)  # None for a rival in `build_model`
 
 
 @dataclass(frozen=True, eq=False)
 class ModelComparison:
-    models: tuple[RankedModel, ...]  # the chosen one, and then by descending evidence
+    models: tuple[RankedModel, ...]  # the chosen one, and then by descending probability
     error_scale: float | None  # the factor on the error bars in every evidence; None if each is integrated over it
+    total_thickness: Interval  # Å; it covers 95% of the posterior of every good model
+    agreement: float  # the probability, over all good models, that the total thickness is near the chosen model's
     features: tuple[str, ...]  # what the good models' profiles share, and where they differ
     warnings: tuple[str, ...]
     band: ProfileBand = field(repr=False)
-    reason: str = ""  # why the first model is chosen, if its evidence is not the highest
 
     @classmethod
-    def from_entries(
-        cls, entries: Sequence[Entry], chosen: Entry, error_scale: float | None, warnings: Sequence[str] = ()
+    def from_models(
+        cls, fitted: Sequence[FittedModel], chosen: FittedModel, error_scale: float | None, warnings: Sequence[str] = ()
     ) -> Self:
-        entries = sorted(entries, key=lambda entry: (entry is not chosen, -entry.evidence.log_evidence))
-        values = np.array([entry.evidence.log_evidence for entry in entries])
-        is_good = values >= min(values.max() - GOOD_MODEL_WINDOW, values[0])
-        draws = []
-        for entry, count in zip(entries, DRAW_COUNT * is_good, strict=True):
-            points = np.vstack([entry.point, entry.evidence.samples[:count]])
-            draws.append(ProfileDraws.from_values(entry.evaluator.problem, entry.evaluator.space.denormalize(points)))
-        band, features = find_shared_features([item for item, flag in zip(draws, is_good, strict=True) if flag])
+        fitted = sorted(fitted, key=lambda model: (model is not chosen, -model.log_probability))
+        values = np.array([model.log_probability for model in fitted])
+        is_good, probabilities, draws = values >= values.max() - GOOD_MODEL_WINDOW, softmax(values), []
+        for model, has_draws in zip(fitted, is_good, strict=True):
+            points = np.vstack([model.point, model.evidence.samples[: None if has_draws else 0]])
+            draws.append(ProfileDraws.from_values(model.evaluator.problem, model.evaluator.space.denormalize(points)))
+        good_draws = [item for item, flag in zip(draws, is_good, strict=True) if flag]
+        band, features = find_shared_features(good_draws)
+        thicknesses, best = np.array([item.thicknesses for item in good_draws]), draws[0].thicknesses[0]
+        weights = np.broadcast_to(probabilities[is_good, None], thicknesses.shape)
+        median = np.quantile(thicknesses, 0.5, weights=weights, method="inverted_cdf")
+        total = Interval(*map(float, (median, *compute_envelope(list(thicknesses)))))
+        agreement = np.average(abs(thicknesses - best) <= THICKNESS_ATOL + THICKNESS_RTOL * best, weights=weights)
+        features.insert(
+            0, f"The total thickness is {total.low:.1f} to {total.high:.1f} Å." if total.high else "There is no layer."
+        )
         models = tuple(
             RankedModel(
-                entry.name,
-                entry.parameter_count,
-                float(entry.chisq),
-                entry.evidence.log_evidence,
-                entry.evidence.error,
-                float(softmax(values)[index]),
+                model.name,
+                model.parameter_count,
+                float(model.chisq),
+                model.evidence.log_evidence,
+                model.evidence.error,
+                float(probabilities[index]),
                 bool(is_good[index]),
-                replace(align_profile(draws[index].profiles[0], draws[0].profiles[0]), name=entry.name),
-                entry.result,
+                replace(align_profile(draws[index].profiles[0], draws[0].profiles[0]), name=model.name),
+                model.result,
             )
-            for index, entry in enumerate(entries)
+            for index, model in enumerate(fitted)
         )
-        return cls(models, error_scale, tuple(features), tuple(warnings), band)
+        return cls(models, error_scale, total, float(agreement), tuple(features), tuple(warnings), band)
 
     @property
     def best(self) -> RankedModel:
@@ -109,7 +129,9 @@ class ModelComparison:
 
     def describe(self) -> list[str]:
         """The lines below the table."""
-        lines = [self.reason] if self.reason else []
+        lines = []
+        if self.best.probability < max(model.probability for model in self.models):
+            lines.append("The first model is chosen as the simplest of those that are about the most probable.")
         if self.error_scale not in (None, 1):
             lines.append(f"Every evidence takes the error bars {self.error_scale:.3g} times as large.")
         count = sum(model.is_good for model in self.models)
@@ -132,6 +154,7 @@ class ModelComparison:
             "best": self.best.name,
             "models": [{name: getattr(model, name) for name in _FIELDS} for model in self.models],
             "error_scale": self.error_scale,
+            "total_thickness": self.total_thickness._asdict(),
             "features": list(self.features),
             "warnings": list(self.warnings),
         }
@@ -149,8 +172,8 @@ class ModelComparison:
         ]
         return plot_comparison(profiles, [model.is_good for model in self.models], self.band, make_figure)
 
-    def write_report(self, directory: Path, record: dict[str, Any], links: dict[str, str]) -> None:
-        """Writes comparison.html, .svg and .json, which holds `record`. `links` maps file names to their captions."""
+    def write_report(self, directory: Path, links: dict[str, str]) -> None:
+        """Writes COMPARISON_NAMES. `links` maps file names to their captions."""
         with write_atomically(directory / "comparison.svg") as temporary_path:
             self._plot_profiles(Figure).savefig(temporary_path, format="svg", metadata={"Date": None})
         page = [
@@ -162,6 +185,5 @@ class ModelComparison:
             *(f'<p><a href="{escape(name)}">{escape(caption)}</a></p>' for name, caption in links.items()),
             "</html>",
         ]
-        for name, text in ("comparison.html", "\n".join(page)), ("comparison.json", json.dumps(record, indent=1)):
-            with write_atomically(directory / name) as temporary_path:
-                temporary_path.write_text(text, encoding="utf-8")
+        with write_atomically(directory / "comparison.html") as temporary_path:
+            temporary_path.write_text("\n".join(page), encoding="utf-8")

@@ -1,175 +1,252 @@
-"""Finds the minima of every candidate, and revises the assumptions about the data that those contradict."""
+"""The stacks that are tried for a sample, and the order of their searches."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
+from refl1d_ml.selection import ranges
+from refl1d_ml.selection.candidate import Candidate
 from refl1d_ml.selection.curve_limits import CurveLimits
-from refl1d_ml.selection.error_bars import diagnose_systematic_errors
-from refl1d_ml.selection.ladder import Candidate, exchange_minima, get_best_candidate, search_candidate
-from refl1d_ml.selection.priors import Priors
-from refl1d_ml.selection.ranges import widen_thickness_range
-from refl1d_ml.selection.resolutions import iter_alternative_resolutions
-from refl1d_ml.selection.template import Measurement, Template
+from refl1d_ml.selection.periodic import MAX_REPEAT_COUNT, find_bragg_peak
+from refl1d_ml.selection.specification import SampleSpecification
+from refl1d_ml.selection.template import Layer, Range, Template, make_range
 
 DEFAULT_LAYER_COUNTS = range(6)
-_EARLY_TEST_LAYER_COUNT = 2  # the resolution is first tested here, before the expensive candidates
-_MIN_WIDTH_GAIN = 2.0  # in score
+# A priori, against the same number of unknown layers alone. Silicon oxidizes within hours in air, and a discrepancy can
+# hide that. A curve that fits to its noise has to show its oxide.
+OXIDE_LOG_ODDS, TAIL_LOG_ODDS = math.log(20), math.log(0.1)
+_MAX_PASSES = 4
 _MAX_WIDENINGS = 2
-_REPEAT_EFFORT = 0.25
+_SIGNIFICANT_GAIN = 2.0  # in log evidence
+_SEARCH_WINDOW = 10.0  # in log probability below the highest; the next stack after one beyond it gets a short search
+_SHORT_SEARCH = 0.3
+
+
+def get_best_candidate(candidates: Sequence[Candidate]) -> Candidate:
+    return max(candidates, key=lambda candidate: candidate.score)
 
 
 class ModelSearch:
     def __init__(
         self,
-        priors: Priors,
+        specification: SampleSpecification,
         layer_counts: range,
         rng: np.random.Generator,
         threads: int | None,
         on_message: Callable[[str], None],
     ) -> None:
-        self.priors, self.layer_counts, self._on_message = priors, layer_counts, on_message
-        self._rng, self._threads = rng, threads
-        self.template, self.assumptions = priors.template, list(priors.assumptions)
-        self.ladder: list[Candidate] = []  # from no unknown layer up
-        self.stated: list[Candidate] = []  # the header's stack, without and with a further layer
+        self.specification, self.template, self.layer_counts = specification, specification.template, layer_counts
+        self._rng, self._threads, self._on_message = rng, threads, on_message
+        self.notes: list[str] = []
 
-    def run(self) -> None:
-        self._search_stated_stack(effort=1.0)
-        for layer_count in range(self.layer_counts.stop):
-            self._extend_ladder(effort=1.0)
-            if layer_count == _EARLY_TEST_LAYER_COUNT < self.layer_counts[-1]:
-                self._test_resolution_width()
-        exchange_minima(self.ladder)
-        self._test_resolution_width()
-        measurements, assumptions = self.template.measurements, self.assumptions[:]
-        has_misfit = not any(candidate.is_adequate for candidate in self.candidates)
-        self._test_error_bars()
-        for _ in range(_MAX_WIDENINGS):
-            if not (max_thickness := self._find_wider_thickness()):
+    def run(self) -> list[Candidate]:
+        """The candidates that may be chosen, each at its best minimum with the instrument terms that it needs."""
+        stated, peak = self._search_stated_stack(), self._find_bragg_peak()
+        free = self._search_layer_counts([], stated[:1])
+        for _ in range(0 if self.notes else _MAX_WIDENINGS):
+            if (template := self._widen_ranges(get_best_candidate(free))) is None:
                 break
-            self._repeat_search(widen_thickness_range(self.template, max_thickness), effort=1.0)
-        if has_misfit and self.template.measurements is not measurements and self._has_new_solution(measurements):
-            self.assumptions = assumptions
-            self._repeat_search(replace(self.template, measurements=measurements))
-            self._test_error_bars()
-
-    @property
-    def candidates(self) -> list[Candidate]:
-        """Those that may be chosen."""
-        stated = [item for item in self.stated if self._is_stated_count_allowed(item.layer_count)]
-        return [*self.ladder[self.layer_counts.start :], *stated]
-
-    def _is_stated_count_allowed(self, layer_count: int) -> bool:
-        total_count = len(self.priors.stated_layers) + layer_count
-        return self.layer_counts == DEFAULT_LAYER_COUNTS or total_count in self.layer_counts
-
-    def _make_candidate(self, template: Template, layer_count: int) -> Candidate:
-        return Candidate(template, layer_count, self._rng, self._threads)
-
-    def _search_stated_stack(self, effort: float) -> None:
-        if not (layers := self.priors.stated_layers):
-            return
-        previous, self.stated = self.stated, []
-        for layer_count in range(max(filter(self._is_stated_count_allowed, (0, 1)), default=-1) + 1):
-            self._on_message("Searching with the stack in the file's header.")
-            self.stated.append(self._make_candidate(replace(self.template, known_layers=layers), layer_count))
-            if previous:
-                self.stated[-1].adopt_minima(previous[layer_count])
-            search_candidate(self.stated, effort)
-        if self.stated:
-            exchange_minima(self.stated)
-
-    def _extend_ladder(self, effort: float, previous: Candidate | None = None) -> None:
-        """Add the candidate with one more layer. `previous` has as many, with other ranges or data."""
-        candidate = self._make_candidate(self.template, layer_count := len(self.ladder))
-        self._on_message(f"Searching with {layer_count} layers.")
-        if previous:
-            candidate.adopt_minima(previous)
-        if self.stated and layer_count == len(self.priors.stated_layers):
-            names = {
-                f"layer {index + 1} {quantity}": f"{layer.name} {quantity}"
-                for index, layer in enumerate(self.priors.stated_layers)
-                for quantity in candidate.quantities
-            }
-            candidate.adopt_minima(self.stated[0], names)
-        self.ladder.append(candidate)
-        search_candidate(self.ladder, effort)
-
-    def _repeat_search(self, template: Template, effort: float = _REPEAT_EFFORT) -> None:
-        """Replace the candidates by those of `template`. They start from the minima of the previous ones."""
-        self.template, previous, self.ladder = template, self.ladder, []
-        self._search_stated_stack(effort)
-        for candidate in previous:
-            self._extend_ladder(effort, candidate)
-        if len(previous) == self.layer_counts.stop:
-            exchange_minima(self.ladder)
-
-    def _test_resolution_width(self) -> None:
-        """Adopt another dQ, if the files leave it open and that fits clearly better."""
-        best, rivals = get_best_candidate([*self.ladder, *self.stated]), {}
-        for assumption, measurements in iter_alternative_resolutions(self.template.measurements, self.priors.radiation):
-            rival = self._make_candidate(replace(best.template, measurements=measurements), best.layer_count)
-            rival.adopt_minima(best)
-            if not best.fits_to_noise:
-                rival.mutate_minima()
-            rivals[rival] = assumption
-        if not rivals or (rival := get_best_candidate([*rivals])).score > best.score - _MIN_WIDTH_GAIN:
-            return
-        # With too few layers any width may fit best, so an early decision needs an adequate fit.
-        if rival.is_adequate or len(self.ladder) == self.layer_counts.stop:
-            self.assumptions.append(rivals[rival])
-            self._repeat_search(replace(self.template, measurements=rival.template.measurements))
-
-    def _test_error_bars(self) -> None:
-        measurements = [
-            measurement if "systematic_errors" in measurement.options else measurement.reload(systematic_errors=True)
-            for measurement in self.template.measurements
-        ]
-        if measurements != list(self.template.measurements) and (reason := diagnose_systematic_errors(self.candidates)):
-            self.assumptions.append(
-                f"{reason}. So dR now includes typical systematic errors, and chisq refers to that dR. Check the "
-                "substrate, the footprint and the resolution. Give systematic_errors=False to use the file's dR."
-            )
-            self._repeat_search(replace(self.template, measurements=measurements))
-
-    def _has_new_solution(self, measurements: Sequence[Measurement]) -> bool:
-        """Whether a minimum that the first search missed fits `measurements`, which have the file's error bars."""
-        best = get_best_candidate(self.candidates)
-        rival = self._make_candidate(replace(best.template, measurements=measurements), best.layer_count)
-        rival.adopt_minima(best)
-        return rival.is_adequate
-
-    def _find_wider_thickness(self) -> float:
-        """A larger upper bound if a layer reaches the present one or the residuals have finer fringes, else 0."""
-        best = get_best_candidate(self.candidates)
-        bounds = best.template.thickness_range
-        theory = best.evaluator.compute_reflectivity(best.best_point[None])[0]
-        thickness = float(best.read_layers(best.best_point[None])[0, :, 0].max(initial=0))
-        required, limit = 2 * thickness * (thickness > 0.98 * bounds.high), 0.0
-        for dataset in best.evaluator.datasets:
-            curve = CurveLimits(dataset.q, dataset.dq, dataset.r, dataset.dr)
-            limit = max(limit, curve.resolvable_thickness)
-            if not best.fits_to_noise:
-                required = max(required, 1.25 * curve.find_thickest_fringes(theory[dataset.data_slice]))
-        return min(required, limit) if min(required, limit) > 1.25 * bounds.high else 0.0
-
-    def add_native_oxide(self, source: Candidate) -> list[Candidate]:
-        """The stack of `source` on the oxide of its substrate, and the same with the oxide in place of a layer."""
-        if self.priors.native_oxide is None or source not in self.ladder or len(self.layer_counts) == 1:
-            return []
-        template, candidates = replace(self.template, known_layers=[self.priors.native_oxide]), []
-        for other in self.ladder[max(source.layer_count - 1, self.layer_counts.start) : source.layer_count + 1]:
-            candidates.append(self._make_candidate(template, other.layer_count))
-            candidates[-1].adopt_minima(other)
-            candidates[-1].mutate_minima()
+            self.template = template
+            free = self._search_layer_counts(free, [])
+        candidates = [*free[self.layer_counts.start :], *stated]
+        if len(self.layer_counts) > 1:
+            candidates += [
+                *self._search_periodic_stack(free[0], peak),
+                *self._add_tail(free),
+                *self._add_native_oxide(free),
+            ]
+        for candidate in candidates:
+            candidate.select_terms()
         return candidates
 
-    def format_name(self, candidate: Candidate) -> str:
-        layers = f"{candidate.layer_count} layer{'s' * (candidate.layer_count != 1)}"
-        if candidate in self.stated:
-            return "stated stack" + f" + {layers}" * bool(candidate.layer_count)
-        if self.priors.native_oxide in candidate.template.known_layers:
-            return f"native oxide + {layers}"
-        return f"known + {layers}" if candidate.template.known_layers else layers
+    def _find_bragg_peak(self) -> tuple[float, int] | None:
+        """If it has too many periods, no stack that is tried can be right, so the search is cut short."""
+        curves = (curve for item in self.template.measurements for curve in ranges.read_curves(item.probe))
+        peak = next(filter(None, map(find_bragg_peak, curves)), None)
+        if peak is None or peak[1] <= MAX_REPEAT_COUNT:
+            return peak
+        self.notes.append(
+            f"A Bragg peak shows a period of {peak[0]:.4g} Å, repeated about {peak[1]} times or more. At most "
+            f"{MAX_REPEAT_COUNT} periods are tried, so write this multilayer as a script."
+        )
+        self.layer_counts = self.layer_counts[:2][-1:]
+        return None
+
+    def _make_candidate(
+        self, prefix: str, template: Template, source: Candidate | None, log_prior: float = 0.0
+    ) -> Candidate:
+        count = template.layer_count
+        parts = [prefix, f"{count} layer{'s' * (count != 1)}" * bool(count or not prefix)]
+        name = " + ".join(filter(None, [*parts, *(layer.name for layer in template.top_layers)]))
+        self._on_message(f"Searching: {name}.")
+        return Candidate(name, template, source.noise if source else None, log_prior, self._rng, self._threads)
+
+    def _search_layer_counts(self, previous: Sequence[Candidate], stated: Sequence[Candidate]) -> list[Candidate]:
+        """A candidate for each number of unknown layers from 0 up. `previous` has the same with other ranges."""
+        candidates: list[Candidate] = []
+        for count in range(self.layer_counts.stop):
+            source = previous[count] if previous else candidates[-1] if candidates else None
+            template = replace(self.template, layer_count=count)
+            candidate = self._make_candidate("known" * bool(template.known_layers), template, source)
+            if previous:
+                candidate.adopt_minima(previous[count])
+            for other in stated:
+                if count == len(layers := other.template.known_layers):
+                    candidate.adopt_minima(
+                        other, {f"layer {index + 1}": item.name for index, item in enumerate(layers)}
+                    )
+            _search_next_candidate(candidates, candidate)
+        _exchange_minima(candidates)
+        return candidates
+
+    def _search_stated_stack(self) -> list[Candidate]:
+        """The stack in the file's header, without and with a further layer."""
+        layers, candidates = self.specification.stated_layers, list[Candidate]()
+        is_default = self.layer_counts == DEFAULT_LAYER_COUNTS
+        counts = [count for count in (0, 1) if layers and (is_default or len(layers) + count in self.layer_counts)]
+        for count in range(max(counts, default=-1) + 1):
+            template = replace(self.template, known_layers=layers, layer_count=count)
+            candidate = self._make_candidate("stated stack", template, candidates[-1] if candidates else None)
+            candidate.fit_from(candidate.start[None])
+            _search_next_candidate(candidates, candidate)
+        _exchange_minima(candidates)
+        return [candidates[count] for count in counts]
+
+    def _widen_ranges(self, best: Candidate) -> Template | None:
+        """With a wider range for each quantity that `best` needs more of, or None if it needs none."""
+        quantities, layers = dict(self.template.free_layer.quantities), best.read_layers(best.best_point[None])[0]
+        thickness, rho = quantities["thickness"], quantities["rho"]
+        assert isinstance(thickness, Range) and isinstance(rho, Range)
+        theory = best.evaluator.compute_reflectivity(best.best_point[None])[0]
+        curves = {item: CurveLimits(item.q, item.dq, item.r, item.dr) for item in best.evaluator.datasets}
+        # Several layers may have had to make up one that is thicker than the range allows.
+        required = max(1.2 * layers[:, 0].sum(), 2 * thickness.high * (layers[:, 0] > 0.98 * thickness.high).any())
+        if not best.noise.is_white:
+            required = max(
+                required, *(1.25 * curve.find_thickest_fringes(theory[key.data_slice]) for key, curve in curves.items())
+            )
+        required = min(required, max(curve.resolvable_thickness for curve in curves.values()))
+        if required > 1.25 * thickness.high:
+            quantities["thickness"] = make_range(thickness.low, required, thickness.start, thickness.scale)
+        # The data determine only a product with the thickness of a thin layer, or with the solvent fraction.
+        is_resolved = layers[:, 0] > 2 * np.pi * thickness.low if "solvent" not in quantities else False
+        if (is_resolved & (layers[:, 2] > 0.99 * rho.high)).any() and rho.high < (
+            limit := ranges.MAX_SLDS[self.specification.radiation.kind]
+        ):
+            quantities["rho"] = make_range(rho.low, min(1.6 * rho.high, limit), rho.start)
+        overrides, values = dict(self.template.overrides), best.read_values(best.best_point)
+        for name, bounds in best.ranges.items():
+            if (
+                name.startswith("intensity")
+                and not 1.01 * bounds.low < values[name] < 0.99 * bounds.high
+                and bounds.probability < 1
+            ):
+                low, high = (
+                    (bounds.low / 20, bounds.high) if values[name] < bounds.start else (bounds.low, 20 * bounds.high)
+                )
+                overrides[name] = make_range(low, high, *bounds[2:])
+        if quantities == self.template.free_layer.quantities and overrides == self.template.overrides:
+            return None
+        return replace(self.template, free_layer=Layer("layer", quantities), overrides=overrides)
+
+    def _list_neighbors(self, free: Sequence[Candidate]) -> Sequence[Candidate]:
+        """The best of `free`, and the one with a layer less, which a special layer may complete."""
+        count = get_best_candidate(free[self.layer_counts.start :]).template.layer_count
+        return free[max(count - 1, self.layer_counts.start) : count + 1]
+
+    def _add_native_oxide(self, free: Sequence[Candidate]) -> list[Candidate]:
+        if not self.specification.has_native_oxide:
+            return []
+        radiation, solvent, candidates = self.specification.radiation, self.specification.solvent, []
+        oxide = ranges.build_native_oxide(radiation, self.template.free_layer.quantities, solvent)
+        for source in self._list_neighbors(free):
+            template, count = replace(source.template, known_layers=[oxide]), source.template.layer_count
+            candidates.append(candidate := self._make_candidate(oxide.name, template, source))
+            candidate.adopt_minima(source)
+            for other in free[count + 1 : count + 2]:  # Its lowest layer may be the oxide.
+                candidate.adopt_minima(other, {f"layer {index + 1}": f"layer {index + 2}" for index in range(count)})
+            if len(candidates) > 1:
+                candidate.insert_layer(candidates[0])
+            candidate.run_search(_SHORT_SEARCH)
+            candidate.mutate_minima()
+        _exchange_minima(candidates)
+        for candidate in candidates:
+            candidate.log_prior = 0.0 if candidate.noise.is_white else OXIDE_LOG_ODDS
+        return candidates
+
+    def _add_tail(self, free: Sequence[Candidate]) -> list[Candidate]:
+        if not self.specification.solvent:
+            return []
+        tail, candidates = ranges.build_tail(self.template.free_layer.quantities), []
+        for source in self._list_neighbors(free):
+            prefix = "known" * bool(source.template.known_layers)
+            candidate = self._make_candidate(prefix, replace(source.template, top_layers=[tail]), source, TAIL_LOG_ODDS)
+            candidate.add_top_layer(source)
+            candidates.append(candidate)
+        return candidates
+
+    def _search_periodic_stack(self, bare: Candidate, peak: tuple[float, int] | None) -> list[Candidate]:
+        """Two alternating layers, without and with a further one. The repeat count climbs to its best value."""
+        if not peak:
+            return []
+        period, count = peak
+        quantities = {
+            **self.template.free_layer.quantities,
+            "thickness": make_range(0.1 * period, 0.9 * period, period / 2),
+            "roughness": make_range(ranges.MIN_ROUGHNESS, period / 4, period / 10),
+        }
+        pair, by_count = [Layer(f"period layer {index}", quantities) for index in (1, 2)], dict[int, Candidate]()
+
+        def make_candidate(count: int, source: Candidate, layer_count: int = 0) -> Candidate:
+            layers = [*self.template.known_layers, *pair * count]
+            template = replace(self.template, known_layers=layers, layer_count=layer_count)
+            return self._make_candidate(f"{count} periods", template, source)
+
+        for _ in range(_MAX_PASSES):
+            for neighbor in {count - 1, count, count + 1} - by_count.keys():
+                by_count[neighbor] = candidate = make_candidate(neighbor, bare)
+                candidate.fit_periods(period, bare)
+            if by_count[count] is (best := get_best_candidate([*by_count.values()])):
+                break
+            count = next(key for key, candidate in by_count.items() if candidate is best)
+        candidates = [best]
+        _search_next_candidate(candidates, make_candidate(count, best, layer_count=1), fit_count_factor=0)
+        return candidates
+
+
+def _search_next_candidate(candidates: list[Candidate], candidate: Candidate, fit_count_factor: float = 1.0) -> None:
+    """Search and append `candidate`, which has one layer more than the last."""
+    if candidates:
+        is_promising = candidates[-1].score > get_best_candidate(candidates).score - _SIGNIFICANT_GAIN
+        candidate.insert_layer(candidates[-1], 1.0 if is_promising else _SHORT_SEARCH)
+        fit_count_factor *= 0 if candidates[-1].noise.is_white else 1.0 if is_promising else _SHORT_SEARCH
+    if fit_count_factor:
+        candidate.run_search(fit_count_factor)
+    candidates.append(candidate)
+
+
+def _exchange_minima(candidates: Sequence[Candidate]) -> None:
+    """Pass minima down and up, and mutate those of the best candidate, until it stops improving."""
+    sent_scores = {(lower, upper): lower.score for lower, upper in pairwise(candidates)}
+
+    def has_source_improved(source: Candidate, target: Candidate) -> bool:
+        previous, sent_scores[source, target] = sent_scores.get((source, target), -np.inf), source.score
+        return source.score > previous + _SIGNIFICANT_GAIN
+
+    for _ in range(_MAX_PASSES if candidates else 0):
+        score = get_best_candidate(candidates).score
+        for upper, lower in pairwise(candidates[::-1]):
+            if has_source_improved(upper, lower):
+                lower.remove_layer(upper)
+        index = candidates.index(get_best_candidate(candidates))
+        # The best may only have a layer more than the sample, because the search with fewer has failed.
+        for candidate in candidates[max(index - 1, 0) : index + 1]:
+            candidate.mutate_minima()
+        for lower, upper in pairwise(candidates):
+            if has_source_improved(lower, upper):
+                upper.insert_layer(lower, 1.0 if lower is get_best_candidate(candidates) else _SHORT_SEARCH)
+        if get_best_candidate(candidates).score < score + _SIGNIFICANT_GAIN:
+            break

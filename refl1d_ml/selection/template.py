@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context
 from pathlib import Path
 from textwrap import fill
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self
 
 from refl1d import names
 
 from refl1d_ml.forward.datasets import get_component_probes
+from refl1d_ml.measurements.instrument import with_instrument
 from refl1d_ml.measurements.load import load
 from refl1d_ml.measurements.log_experiment import LogExperiment
-from refl1d_ml.measurements.q_offset import with_q_offset
 
 _DOCSTRING = '''"""Written by refl1d-ml fit. Lengths are in Å, and SLDs in 1e-6/Å².
 
@@ -37,19 +37,23 @@ _CONSTRAINTS = """# A layer's roughness on either side is at most half its thick
 constraints = []
 for below, layer in zip([substrate, *layers], layers):
     constraints += [below.interface <= layer.thickness / 2, layer.interface <= layer.thickness / 2]"""
+_ABSORPTION_CONSTRAINTS = """# Only matter absorbs.
+constraints += [layer.material.irho <= 0.2 * layer.material.rho + 0.05 for layer in [{}]]"""
 # Rounding in these directions keeps the constraints satisfied.
-_ROUNDING = {"thickness": ROUND_CEILING, "roughness": ROUND_FLOOR}
+_ROUNDING = {"thickness": ROUND_CEILING, "roughness": ROUND_FLOOR, "irho": ROUND_FLOOR}
 
 
 class Range(NamedTuple):
     low: float
     high: float
     start: float
+    scale: float = math.inf  # the prior density is ∝ 1 / (value + scale)
+    probability: float = 1.0  # a priori, that the value differs from `start`
 
 
-def make_range(low: float, high: float, start: float) -> Range:
+def make_range(low: float, high: float, start: float, scale: float = math.inf, probability: float = 1.0) -> Range:
     """With bounds rounded outwards to two significant digits."""
-    return Range(_round(low, 2, ROUND_FLOOR), _round(high, 2, ROUND_CEILING), start)
+    return Range(_round(low, 2, ROUND_FLOOR), _round(high, 2, ROUND_CEILING), start, scale, probability)
 
 
 def _round(value: float, digit_count: int, rounding: str = ROUND_HALF_EVEN) -> float:
@@ -71,17 +75,8 @@ class Measurement:
     probe: Any  # as loaded with `options`
     medium: Layer  # the one that is named by `Template.varying_medium`; it has only rho and irho
     beams: Sequence[Mapping[str, Range]]  # intensity and background: for each probe of a set, else one
+    terms: Mapping[str, Range]  # the further ones of `with_instrument`
     is_logarithmic: bool
-
-    @property
-    def has_measured_errors(self) -> bool:
-        """Whether dR is the file's own."""
-        return not (self.is_assumed("relative_dR") or any(map(self.options.get, ("relative_dR", "systematic_errors"))))
-
-    def is_assumed(self, option: str) -> bool:
-        """Whether `load` made an assumption for want of this option."""
-        assumptions = (text for _, part in get_component_probes(self.probe) for text in part.assumptions)
-        return option not in self.options and any(f"Give {option}=" in text for text in assumptions)
 
     def reload(self, **options: Any) -> Self:
         """With further options of `load`."""
@@ -96,37 +91,37 @@ class Template:
     fixed_medium: Layer
     substrate_roughness: Range
     free_layer: Layer  # the ranges of each unknown layer
-    known_layers: Sequence[Layer] = field(default=())  # from the substrate; a repeated layer is one object
+    known_layers: Sequence[Layer] = ()  # from the substrate up; a repeated layer is one object
+    layer_count: int = 0  # of the unknown layers, above those
+    top_layers: Sequence[Layer] = ()  # above the unknown layers
+    overrides: Mapping[str, Range | float | None] = field(default_factory=dict)  # by name; None omits a term
 
-    @property
-    def thickness_range(self) -> Range:
-        return cast(Range, self.free_layer.quantities["thickness"])
+    def list_layers(self) -> list[Layer]:
+        free_layers = (Layer(f"layer {index + 1}", self.free_layer.quantities) for index in range(self.layer_count))
+        return [*self.known_layers, *free_layers, *self.top_layers]
 
-    def list_layers(self, layer_count: int) -> list[Layer]:
-        free_layers = (Layer(f"layer {index + 1}", self.free_layer.quantities) for index in range(layer_count))
-        return [*self.known_layers, *free_layers]
+    def list_ranges(self) -> dict[str, Range]:
+        """By parameter name."""
+        (writer := _ScriptWriter(self, {})).format_body([""] * len(self.measurements))
+        return writer.ranges
 
-    def build_problem(
-        self, layer_count: int, max_q_offset: float = 0.0, values: Mapping[str, float] | None = None
-    ) -> Any:
+    def build_problem(self, values: Mapping[str, float] | None = None) -> Any:
         probes = iter(measurement.probe for measurement in self.measurements)
-        namespace = vars(names) | {"LogExperiment": LogExperiment, "with_q_offset": with_q_offset}
+        namespace = vars(names) | {"LogExperiment": LogExperiment, "with_instrument": with_instrument}
         namespace["load"] = lambda *_, **__: copy.deepcopy(next(probes))
         paths = [str(measurement.path) for measurement in self.measurements]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Unsatisfied constraints")  # The values are only a start.
-            exec(_ScriptWriter(self, values or {}).format_body(layer_count, max_q_offset, paths), namespace)
+            exec(_ScriptWriter(self, values or {}).format_body(paths), namespace)
         return namespace["problem"]
 
-    def format_script(
-        self, layer_count: int, max_q_offset: float, values: Mapping[str, float], paths: Sequence[str]
-    ) -> str:
+    def format_script(self, values: Mapping[str, float], paths: Sequence[str]) -> str:
         """`values` are by parameter name. `paths` are those of the data files, as the script should give them."""
-        body = _ScriptWriter(self, values).format_body(layer_count, max_q_offset, paths)
+        body = (writer := _ScriptWriter(self, values)).format_body(paths)
         is_logarithmic = {measurement.is_logarithmic for measurement in self.measurements}
         stock_names = ["SLD", *["Experiment"] * (False in is_logarithmic), "FitProblem"]
         stock_names += [*["Magnetism"] * ("rhoM" in self.free_layer.quantities), "Parameter", "Stack"]
-        own_names = [*["LogExperiment"] * (True in is_logarithmic), "load", *["with_q_offset"] * bool(max_q_offset)]
+        own_names = [*["LogExperiment"] * (True in is_logarithmic), "load", *["with_instrument"] * writer.has_terms]
         imports = f"from refl1d.names import {', '.join(stock_names)}\n\nfrom refl1d_ml import {', '.join(own_names)}"
         return f"{_DOCSTRING}\n{imports}\n\n{body}"
 
@@ -136,10 +131,12 @@ class _ScriptWriter:
 
     def __init__(self, template: Template, values: Mapping[str, float]) -> None:
         self._template, self._values = template, values
+        self.ranges: dict[str, Range] = {}  # of the free parameters that have been written
+        self.has_terms = False
 
-    def format_body(self, layer_count: int, max_q_offset: float, paths: Sequence[str]) -> str:
+    def format_body(self, paths: Sequence[str]) -> str:
         template = self._template
-        layers, has_solvent = template.list_layers(layer_count), "solvent" in template.free_layer.quantities
+        layers, has_solvent = template.list_layers(), "solvent" in template.free_layer.quantities
         variables = {layer: f"known{index + 1}" for index, layer in enumerate(dict.fromkeys(template.known_layers))}
         variables |= {layer: layer.name.replace(" ", "") for layer in layers[len(template.known_layers) :]}
         media = {measurement.medium: "" for measurement in template.measurements}
@@ -170,12 +167,10 @@ class _ScriptWriter:
                 lines.append(f"{variable} = {self._format_material(medium)}")
             elif has_solvent:
                 lines.append(f"{variable} = substrate.material")
-        if max_q_offset:
-            lines.append(f"q_offset = {self._format_value('q_offset', Range(-max_q_offset, max_q_offset, 0))}")
         lines.append("experiments = []")
         for index, (measurement, path) in enumerate(zip(template.measurements, paths, strict=True)):
             suffix = f" {index + 1}" if len(paths) > 1 else ""
-            lines += ["", *self._format_probe(measurement, path, suffix, bool(max_q_offset))]
+            lines += ["", *self._format_probe(measurement, path, suffix)]
             stack = "substrate, *layers, ambient"
             if has_solvent:
                 solvent = media[measurement.medium]
@@ -187,13 +182,21 @@ class _ScriptWriter:
                 )
             experiment = "LogExperiment" if measurement.is_logarithmic else "Experiment"
             lines.append(f"experiments.append({experiment}(sample=Stack([{stack}]), probe=probe, name=probe.name))")
-        return "\n".join([*lines, "", _CONSTRAINTS, "problem = FitProblem(experiments, constraints=constraints)", ""])
+        lines += ["", _CONSTRAINTS]
+        if absorbers := [name for layer, name in variables.items() if isinstance(layer.quantities["irho"], Range)]:
+            lines.append(_ABSORPTION_CONSTRAINTS.format(", ".join(absorbers)))
+        return "\n".join([*lines, "problem = FitProblem(experiments, constraints=constraints)", ""])
 
-    def _format_probe(self, measurement: Measurement, path: str, suffix: str, has_q_offset: bool) -> list[str]:
+    def _format_probe(self, measurement: Measurement, path: str, suffix: str) -> list[str]:
         options = "".join(f", {name}={value!r}" for name, value in measurement.options.items())
         lines = [f"probe = load({path!r}{options})"]
-        if has_q_offset:
-            lines += ["probe = with_q_offset(probe)", "probe.q_offset = q_offset"]
+        if terms := [
+            f"    {name!r}: {self._format_value(name + suffix, bounds)},"
+            for name, bounds in measurement.terms.items()
+            if self._template.overrides.get(name + suffix, bounds) is not None
+        ]:
+            lines += ["terms = {", *terms, "}", "probe = with_instrument(probe, terms)"]
+            self.has_terms = True
         probe = measurement.probe
         for index, beam in enumerate(measurement.beams):
             owners, part = ["probe"], ""
@@ -222,9 +225,10 @@ class _ScriptWriter:
     def _format_quantity(self, layer: Layer, quantity: str) -> str:
         return self._format_value(f"{layer.name} {quantity}", layer.quantities[quantity])
 
-    def _format_value(self, name: str, bounds: Range | float) -> str:
-        if not isinstance(bounds, Range):
+    def _format_value(self, name: str, default: Range | float) -> str:
+        if not isinstance(bounds := self._template.overrides.get(name, default), Range):
             return f"{bounds:.5g}"
+        self.ranges[name] = bounds
         value = _round(self._values.get(name, bounds.start), 6, _ROUNDING.get(name.split()[-1], ROUND_HALF_EVEN))
         value = min(max(value, bounds.low), bounds.high) if math.isfinite(value) else bounds.low
         return f"free({name!r}, {value:.6g}, {bounds.low:g}, {bounds.high:g})"

@@ -151,19 +151,26 @@ class _TableBuilder:
         order = dataset.reference_indices - dataset.reference_indices.min()
         q, variance, stretch = get_probe_array(probe, "Q")[order], np.zeros((3, len(order))), np.zeros(len(order))
         broadening = translator(getattr(probe, "sample_broadening", 0.0))
-        if isinstance(broadening, Node):
+        width_scale = translator(getattr(probe, "resolution_scale", 1.0))
+        if isinstance(width_scale, Node):
+            if isinstance(broadening, Node):
+                raise UnsupportedModelError("both a fitted sample_broadening and a fitted resolution_scale")
+            variance[2], broadening = get_probe_array(probe, "dQ")[order] ** 2, width_scale
+        elif isinstance(broadening, Node):
             scale = FWHM2sigma(4 * np.pi / probe.L * np.cos(probe.T * DEGREE) * DEGREE) ** 2
-            variance[:] = np.array([probe.dQo**2, 2 * scale * probe.dT, scale])[:, order]
+            variance[:] = np.array([probe.dQo**2, 2 * scale * probe.dT, scale])[:, order] * width_scale**2
         else:
-            variance[0], broadening = get_probe_array(probe, "dQ")[order] ** 2, 0.0
+            variance[0], broadening = (width_scale * get_probe_array(probe, "dQ")[order]) ** 2, 0.0
         if has_fitted_angle:
             # An offset scales the Q of a time-of-flight curve, and translates that of a monochromatic one.
             slopes = _compute_slopes(probe)[order]
             gradients = np.pad(np.diff(slopes) / np.maximum(np.diff(q), 1e-12), 1)
             stretch = np.clip(np.maximum(gradients[1:], gradients[:-1]), 0, slopes / np.maximum(q, 1e-4))
         intensity = translator(probe.intensity) * (translator(probe.back_absorption) if probe.back_reflectivity else 1)
+        footprint = self._get_slot(translator(getattr(probe, "footprint_q", 0.0)))
         slots = self._get_slot(intensity), self._get_slot(translator(probe.background)), self._get_slot(broadening)
-        return DatasetResponse(dataset, output, *slots, q, variance, stretch)
+        measured_q = q - float(getattr(probe, "q_offset", 0.0))
+        return DatasetResponse(dataset, output, *slots, footprint, measured_q, q, variance, stretch)
 
 
 def _get_spins(dataset: Dataset) -> Spins:

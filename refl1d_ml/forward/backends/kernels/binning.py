@@ -78,7 +78,7 @@ class BinnedModel:
     def bin_transform(self, transform: ResidualTransform) -> ResidualTransform:
         """A bin has the sum of its data's squared weights, or no weight if any of them has none."""
         if transform not in self._transforms:
-            offset, linear_weight, log_weight, gain = vars(transform).values()
+            offset, linear_weight, log_weight, gain = transform.stack_arrays()
             with np.errstate(all="ignore"):
                 data = np.where(log_weight != 0, np.sinh(-offset / log_weight) / gain, -offset / linear_weight)
                 data, gain = self._sum_bins(self._weights * [data, gain])

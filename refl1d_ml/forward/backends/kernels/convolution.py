@@ -22,6 +22,7 @@ CURVE = np.dtype(
         ("intensity", "i4"),  # slots
         ("background", "i4"),
         ("broadening", "i4"),
+        ("footprint", "i4"),
         ("angle", "i4"),
         ("term_count", "i4"),
     ]
@@ -30,8 +31,8 @@ CURVE = np.dtype(
 # weights[start + d × term_count + k, i] × T_k(t_i) × R[node + d + i], where t_i encodes the σ of datum i.
 BAND = np.dtype([("node", "i4"), ("start", "i4"), ("count", "i4")])
 # Rows of `width_table`. With x² = |Σ VARIANCE[n] broadeningⁿ| / (1 + STRETCH × angle)², t = (asinh x - CENTER) × GAIN.
-VARIANCE, STRETCH, CENTER, GAIN = 0, 3, 4, 5
-WIDTH_ROW_COUNT = 6
+VARIANCE, STRETCH, CENTER, GAIN, INVERSE_Q = 0, 3, 4, 5, 6
+WIDTH_ROW_COUNT = 7
 
 
 @inlined
@@ -73,12 +74,12 @@ def apply_resolution(
     """Fill `out` (batch, row, padded datum) from `reflectivity` (batch, row, output), and zero the latter.
 
     `workspace` is (3, the largest count of a band or of terms, SIMD_WIDTH). `width_table=None` omits the code for
-    fitted widths, which saves compilation time.
+    fitted widths and footprints, which saves compilation time.
     """
     zero = broadcast(load(weights, (0, 0)), 0)
     for batch_index in range(len(values)):
         for curve in curves:
-            intensity, term_count = values[batch_index, curve.intensity], curve.term_count
+            term_count, footprint_q = curve.term_count, values[batch_index, curve.footprint]
             last = curve.reflectivity_row_stop - 1
             for datum in range(curve.start, curve.stop, SIMD_WIDTH):
                 band = bands[datum // SIMD_WIDTH]
@@ -102,6 +103,12 @@ def apply_resolution(
                         weight = load(weights, (band.start + d, 0))
                         store(workspace, (0, d, 0), weight)
                         smeared += weight * load(reflectivity, (batch_index, 0, band.node + d))
+                illumination, grad_footprint = zero + 1, zero
+                if width_table is not None and footprint_q != 0:
+                    ratio = footprint_q * load(width_table, (INVERSE_Q, datum))
+                    inverse = 1 / (1 + (ratio * ratio) * (ratio * ratio))
+                    illumination, grad_footprint = sqrt(sqrt(inverse)), (inverse - 1) / footprint_q
+                intensity = values[batch_index, curve.intensity] * illumination
                 store(out, (batch_index, 0, datum), intensity * smeared + values[batch_index, curve.background])
                 if out.shape[1] == 1:
                     continue
@@ -120,10 +127,11 @@ def apply_resolution(
                     store(out, (batch_index, r3, datum), intensity * s3)
                 for i in range(curve.reflectivity_row_stop, curve.row_stop):
                     store(out, (batch_index, rows[i], datum), zero)
-                add_derivative(out, batch_index, datum, tangents, curve.intensity, smeared)
+                add_derivative(out, batch_index, datum, tangents, curve.intensity, illumination * smeared)
                 add_derivative(out, batch_index, datum, tangents, curve.background, zero + 1)
                 if width_table is not None:
-                    grad_t *= intensity
+                    grad_t, grad_footprint = intensity * grad_t, intensity * smeared * grad_footprint
+                    add_derivative(out, batch_index, datum, tangents, curve.footprint, grad_footprint)
                     add_derivative(out, batch_index, datum, tangents, curve.broadening, grad_t * broadening_rate)
                     add_derivative(out, batch_index, datum, tangents, curve.angle, grad_t * angle_rate)
         for row in range(reflectivity.shape[1]):

@@ -6,7 +6,7 @@ from refl1d_ml.forward.tape.interpreter import SparseTangents
 from refl1d_ml.numerics.jit import compiled_without_allocation
 from refl1d_ml.numerics.simd import SIMD_WIDTH, asinh, broadcast, load, reduce_sum, sqrt, store
 
-OFFSET, LINEAR_WEIGHT, LOG_WEIGHT, LOG_GAIN = range(4)  # rows of a packed `ResidualTransform`
+OFFSET, LINEAR_WEIGHT, LOG_WEIGHT, LOG_GAIN, FIRST_VECTOR = range(5)  # rows of a packed `ResidualTransform`
 
 
 @compiled_without_allocation
@@ -30,6 +30,28 @@ def add_normal_equations(
                 for i in range(curve.row_start + 1, row_stop):
                     store(theory, (batch_index, rows[i], datum), slope * load(theory, (batch_index, rows[i], datum)))
             last = row_stop - 1
+            for j in range(curve.row_start, row_stop, ROW_GROUP_SIZE):
+                r0, r1, r2, r3 = rows[j], rows[min(j + 1, last)], rows[min(j + 2, last)], rows[min(j + 3, last)]
+                for vector in range(FIRST_VECTOR, len(transform)):
+                    s0 = s1 = s2 = s3 = broadcast(load(transform, (0, 0)), 0)
+                    for datum in range(curve.start, curve.stop, SIMD_WIDTH):
+                        value = load(transform, (vector, datum))
+                        s0 += value * load(theory, (batch_index, r0, datum))
+                        s1 += value * load(theory, (batch_index, r1, datum))
+                        s2 += value * load(theory, (batch_index, r2, datum))
+                        s3 += value * load(theory, (batch_index, r3, datum))
+                    c0, c1, c2, c3 = reduce_sum(s0), reduce_sum(s1), reduce_sum(s2), reduce_sum(s3)
+                    for datum in range(curve.start, curve.stop, SIMD_WIDTH):
+                        value = load(transform, (vector, datum))
+                        # All loads precede the stores, since the last group may repeat a row.
+                        s0 = load(theory, (batch_index, r0, datum)) - c0 * value
+                        s1 = load(theory, (batch_index, r1, datum)) - c1 * value
+                        s2 = load(theory, (batch_index, r2, datum)) - c2 * value
+                        s3 = load(theory, (batch_index, r3, datum)) - c3 * value
+                        store(theory, (batch_index, r0, datum), s0)
+                        store(theory, (batch_index, r1, datum), s1)
+                        store(theory, (batch_index, r2, datum), s2)
+                        store(theory, (batch_index, r3, datum), s3)
             for j in range(curve.row_start, row_stop, ROW_GROUP_SIZE):  # these rows stay in the L1 cache
                 others = rows[j], rows[min(j + 1, last)], rows[min(j + 2, last)], rows[min(j + 3, last)]
                 for i in range(j, row_stop):

@@ -42,13 +42,15 @@ class PackedModel:
                 weights.append(band_weights.reshape(-1, SIMD_WIDTH))
                 width_table[:, start:stop] = convolution.width_table
 
-                detector_slots = detector.intensity, detector.background, detector.broadening
+                detector_slots = detector.intensity, detector.background, detector.broadening, detector.footprint
                 detector_columns = tables.program.get_columns(np.array(detector_slots)) - columns
                 row_range = len(rows), len(rows) + 1 + len(columns), len(rows) + 1 + len(columns | detector_columns)
                 rows += [0, *(1 + column for column in [*sorted(columns), *sorted(detector_columns)])]
                 data_range = start, round_up_to_simd_width(stop)
                 curves.append((*data_range, *row_range, *detector_slots, beam.angle, convolution.term_count))
         self.curves, self.rows = np.array(curves, CURVE), np.array(rows, np.int32)
-        self.width_table = width_table if self.curves["term_count"].max() > 1 else None
+        self.width_table = (
+            width_table if self.curves["term_count"].max() > 1 or self.curves["footprint"].any() else None
+        )
         self.bands = np.concatenate([bands[start] for start in sorted(bands)])
         self.weights = copy_aligned(np.concatenate(weights))

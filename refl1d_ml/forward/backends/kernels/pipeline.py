@@ -81,7 +81,7 @@ class FitArrays(NamedTuple):
     merits: FloatArray  # (fit,) at the last stage; unchanged if the mask omits that
     stage_mask: BoolArray  # (fit, stage)
     stages: RecordArray  # (stage,) of STAGE
-    transforms: FloatArray  # (stage, 4, padded datum)
+    transforms: FloatArray  # (stage, 4 + vector, padded datum)
     bounds: FloatArray  # (2, coordinate)
 
 

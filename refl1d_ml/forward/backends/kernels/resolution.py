@@ -37,8 +37,9 @@ class Resolution:
     ) -> Self:
         """`broadenings` and `angles` are samples that span the ranges, in degrees."""
         q, shape, variance = detector.q, detector.dataset.probe.resolution, detector.variance
+        inverse_q = 1 / np.maximum(np.abs(detector.measured_q), 1e-6)
         if detector.broadening == 0 and detector.stretch.max() * np.nanmax(np.abs(angles)) < 1e-3:
-            return cls(q, shape, np.sqrt(variance[:1]), np.zeros((WIDTH_ROW_COUNT, len(q))))
+            return cls(q, shape, np.sqrt(variance[:1]), np.vstack([np.zeros((WIDTH_ROW_COUNT - 1, len(q))), inverse_q]))
         low, high = np.nanmin(broadenings), np.nanmax(broadenings)
         vertex = np.clip(-variance[1] / np.maximum(2 * variance[2], 1e-300), low, high)
         variances = np.array([variance[0] + b * (variance[1] + b * variance[2]) for b in (low, high, vertex)])
@@ -53,7 +54,9 @@ class Resolution:
         term_count = math.log(3**refinement / WIDTH_TOLERANCE) / math.asinh(0.7 / half_range.max())
         points = np.polynomial.chebyshev.chebpts1(min(max(math.ceil(term_count), 2), MAX_TERM_COUNT))
         widths = scale * np.abs(np.sinh(center + half_range * points[:, None]))
-        return cls(q, shape, widths, np.array([*(variance / scale**2), detector.stretch, center, 1 / half_range]))
+        return cls(
+            q, shape, widths, np.array([*(variance / scale**2), detector.stretch, center, 1 / half_range, inverse_q])
+        )
 
     def find_support(self, nodes: FloatArray, term: int = -1) -> tuple[IntArray, IntArray]:
         """(datum,): the first and the last node that the resolution covers."""

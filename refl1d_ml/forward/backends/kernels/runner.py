@@ -10,6 +10,7 @@ import numpy as np
 from refl1d_ml.arrays import FloatArray
 from refl1d_ml.forward.backends.kernels import pipeline
 from refl1d_ml.forward.backends.kernels.grid import Grid
+from refl1d_ml.forward.backends.kernels.normal_equations import FIRST_VECTOR
 from refl1d_ml.forward.backends.kernels.packing import PackedModel
 from refl1d_ml.forward.backends.kernels.passes import allocate_workspace
 from refl1d_ml.forward.backends.kernels.pipeline import (
@@ -27,7 +28,7 @@ from refl1d_ml.forward.tables import ModelTables
 from refl1d_ml.forward.tape.interpreter import INPUT
 from refl1d_ml.numerics.lm_step import STATE_SIZE, get_workspace_shapes
 from refl1d_ml.numerics.parallel import map_shrinking_chunks
-from refl1d_ml.numerics.simd import SIMD_WIDTH, allocate_aligned, copy_aligned
+from refl1d_ml.numerics.simd import SIMD_WIDTH, allocate_aligned
 
 SLICE_COST = 0.4  # of a slice in a run, relative to a slab
 MAX_CHUNK_OPERATIONS = 200  # for one step of each fit in a call, so that a stop takes effect within about 20 ms
@@ -99,7 +100,10 @@ class KernelRunner:
 
     def run_local_fits(self, fits: LocalFits, thread_count: int) -> None:
         stages = np.array([(stage.max_steps, stage.tolerance, stage.damping) for stage in fits.stages], STAGE)
-        transforms = copy_aligned(np.array([self._pack_transform(stage.transform) for stage in fits.stages]))
+        tables = [self._pack_transform(stage.transform) for stage in fits.stages]
+        transforms = allocate_aligned((len(tables), max(map(len, tables)), self.packed.padded_length))
+        for target, table in zip(transforms, tables, strict=True):
+            target[: len(table)] = table
         ranges = self._omit_fixed_shift(fits.bounds)
         indices, addresses = np.flatnonzero(fits.stage_mask.any(axis=1)), self._kernel_addresses
         points, costs, mask = fits.points[indices], fits.costs[indices], fits.stage_mask[indices]
@@ -123,11 +127,13 @@ class KernelRunner:
         return self.ranges._replace(canted_passes=passes)
 
     def _pack_transform(self, transform: ResidualTransform) -> FloatArray:
-        """(4, padded datum), zero in the padding."""
+        """(4 + vector, padded datum), zero in the padding. The data sets share the rows of the vectors."""
         if (table := self._packed_transforms.get(transform)) is None:
-            table = allocate_aligned((4, self.packed.padded_length))
-            rows = transform.offset, transform.linear_weight, transform.log_weight, transform.log_gain
-            table[:, self.packed.data_indices] = rows
+            vector_count = max((len(item.vectors) for item in transform.correlations), default=0)
+            table = allocate_aligned((FIRST_VECTOR + vector_count, self.packed.padded_length))
+            table[:FIRST_VECTOR, self.packed.data_indices] = transform.stack_arrays()
+            for data_slice, vectors in transform.correlations:
+                table[FIRST_VECTOR : FIRST_VECTOR + len(vectors), self.packed.data_indices[data_slice]] = vectors
             self._packed_transforms[transform] = table
         return table
 

@@ -15,8 +15,9 @@ from refl1d_ml.measurements.load import load
 from refl1d_ml.selection import header, ranges
 from refl1d_ml.selection.curve_limits import CurveLimits
 from refl1d_ml.selection.header import Slab
+from refl1d_ml.selection.instrument_terms import build_measurement
 from refl1d_ml.selection.materials import DEFAULT_WAVELENGTHS, Material, Radiation, parse_material
-from refl1d_ml.selection.template import Layer, Measurement, Range, Template
+from refl1d_ml.selection.template import Layer, Range, Template
 
 MIN_POINT_COUNT = 20
 _MAX_NEUTRON_CRITICAL_Q = 0.027  # 1/Å; nickel has 0.022, and X-rays on silicon 0.032
@@ -25,27 +26,28 @@ type MaterialName = str | float
 
 
 @dataclass(frozen=True, eq=False)
-class Priors:
+class SampleSpecification:
     template: Template
     radiation: Radiation
     stated_layers: Sequence[Layer]  # the stack in the file's header, as a rival of the template's unknown layers
-    native_oxide: Layer | None  # a layer that the substrate is expected to have, but whose contrast is weak
+    has_native_oxide: bool  # whether the substrate is expected to have one
+    solvent: Material | None  # the ambient medium of the first file, unless it is a gas
     assumptions: tuple[str, ...]
 
 
-def derive_priors(
+def derive_specification(
     paths: Sequence[Path],
     substrates: Sequence[MaterialName],
     ambients: Sequence[MaterialName],
     radiation_name: str | None,
     known_layers: Sequence[tuple[MaterialName, float]],
-    load_options: Mapping[str, Any],
-) -> Priors:
-    """`substrates` and `ambients` have no entry, one, or one for each path."""
+    load_options: Sequence[Mapping[str, Any]],
+) -> SampleSpecification:
+    """`substrates` and `ambients` have no entry, one, or one for each path. `load_options` are for each path."""
     assumptions: list[str] = []
     if radiation_name is not None and not parse_radiation(radiation_name):
         raise InputError(f'radiation={radiation_name!r} is invalid. Expected "neutron" or "xray".')
-    file_options = [_limit_q_range(path, load_options, assumptions) for path in paths]
+    file_options = [_limit_q_range(*item, assumptions) for item in zip(paths, load_options, strict=True)]
     probes = [load(path, **options) for path, options in zip(paths, file_options, strict=True)]
     curves = [ranges.read_curves(probe) for probe in probes]
     for path, parts in zip(paths, curves, strict=True):
@@ -60,7 +62,7 @@ def derive_priors(
         "ambient": _find_media("ambient", ambients, [stack[-1:] for stack in stacks], radiation, assumptions),
     }
     is_cell = radiation.kind == "neutron" and not media["ambient"][0].is_gas
-    if "back_reflectivity" not in load_options and (is_cell or is_stated_reversed[0]):
+    if "back_reflectivity" not in load_options[0] and (is_cell or is_stated_reversed[0]):
         # The incident medium becomes the substrate, so that z and the known layers start at the solid.
         if not is_stated_reversed[0] and not _enters_through_substrate(media, curves[0][0], assumptions):
             media = {"substrate": media["ambient"], "ambient": media["substrate"]}
@@ -73,7 +75,7 @@ def derive_priors(
         varying, fixed = fixed, varying
     solvents = ranges.build_solvents(media[varying], radiation, is_liquid=not ambient.is_gas or substrate.is_water)
     measurements = [
-        _build_measurement(path, options, solvent, abs(substrate.rho - ambient.rho))
+        build_measurement(path, options, solvent, abs(substrate.rho - ambient.rho), radiation)
         for path, options, solvent in zip(paths, file_options, solvents, strict=True)
     ]
     free_layer = ranges.derive_free_layer(all_curves, radiation, [*media["substrate"], *media["ambient"]], probes)
@@ -81,14 +83,14 @@ def derive_priors(
         free_layer["solvent"] = Range(0, 1, 0.1)
     slabs = [_parse_known_layer(entry, radiation) for entry in known_layers]
     roughness = ranges.derive_substrate_roughness(all_curves)
-    medium = media[fixed][0]
-    fixed_medium = Layer(medium.name, {"rho": medium.rho, "irho": ranges.get_absorption(medium)})
+    fixed_medium = ranges.build_solid(media[fixed][0])
     known = ranges.build_known_layers(slabs, free_layer)
     template = Template(measurements, varying, fixed_medium, roughness, Layer("layer", free_layer), known)
     stated = [] if known_layers else ranges.build_known_layers(stacks[0][1:-1], free_layer)
-    has_oxide = radiation.kind == "xray" and substrate.name in ("Si", "silicon") and not known
-    oxide = ranges.build_native_oxide(radiation, roughness) if has_oxide else None
-    return Priors(template, radiation, stated, oxide, tuple(dict.fromkeys(assumptions)))
+    has_oxide = substrate.name in ("Si", "silicon") and not known
+    return SampleSpecification(
+        template, radiation, stated, has_oxide, None if ambient.is_gas else ambient, tuple(dict.fromkeys(assumptions))
+    )
 
 
 def _limit_q_range(path: Path, options: Mapping[str, Any], assumptions: list[str]) -> dict[str, Any]:
@@ -101,17 +103,6 @@ def _limit_q_range(path: Path, options: Mapping[str, Any], assumptions: list[str
         "that are omitted. Correct the footprint, or give Q_range= to choose the points."
     )
     return {**options, "Q_range": (min_q, None)}
-
-
-def _build_measurement(path: Path, options: dict[str, Any], medium: Layer, contrast: float) -> Measurement:
-    """Assumed error bars get the systematic errors, since they are a guess either way."""
-    plain_options = {name: value for name, value in options.items() if name != "systematic_errors"}
-    probe = load(path, **plain_options)
-    is_logarithmic = all(map(ranges.has_relative_errors, ranges.read_curves(probe)))
-    measurement = Measurement(path, plain_options, probe, medium, ranges.derive_beams(probe, contrast), is_logarithmic)
-    if (choice := options.get("systematic_errors")) is None and measurement.has_measured_errors:
-        return measurement
-    return measurement.reload(systematic_errors=choice is None or choice)
 
 
 def _find_radiation(
