@@ -8,7 +8,7 @@ from xrd_frames import DETECTOR, TI64, WAVELENGTH, make_fcc, make_frame, make_pa
 
 from refl1d_ml.xrd import predict
 from refl1d_ml.xrd.cake import Grid
-from refl1d_ml.xrd.crystallography import make_bcc, make_hcp
+from refl1d_ml.xrd.crystallography import list_rings, make_bcc, make_hcp
 from refl1d_ml.xrd.integration import Frame
 from refl1d_ml.xrd.simulation.detector import simulate_frame
 from refl1d_ml.xrd.simulation.parameters import Phase
@@ -102,3 +102,13 @@ def test_dominant_other_phase_is_refused_and_named(poni):
     prediction = predict(make_impure_frame(0.3, PLATINUM, 0.03), poni)
     assert prediction.status == "refused"
     assert "Pt" in prediction.message
+
+
+def test_textured_platinum_alone_is_refused():
+    """Its (111) and (222) rings, which dominate, are those of a β lattice."""
+    two_theta, rings = np.linspace(2.5, 9, 1500), list_rings(PLATINUM, 6.5)
+    q = 4 * np.pi / WAVELENGTH * np.sin(np.radians(two_theta) / 2)
+    heights = rings.compute_intensities(PLATINUM.a, PLATINUM.a, 1.0) * np.where(np.isin(rings.names, ("111", "222")), 6, 1)
+    rates = 20 + 3000 * np.exp(-0.5 * ((q[:, None] - rings.nominal_q) / 0.01) ** 2) @ heights / heights.max()
+    prediction = predict(np.column_stack([two_theta, np.random.default_rng(0).poisson(rates)]), wavelength=WAVELENGTH)
+    assert prediction.status == "refused"

@@ -172,7 +172,7 @@ def _exceeds_neighbors(counts: FloatArray, index: int, offsets: IntArray, limit:
 def _find_bright_pixels(
     counts: FloatArray, column_count: int, threshold: float, hot_threshold: float
 ) -> tuple[IntArray, IntArray]:
-    """The indices of the pixels above `threshold`: first the others, then the isolated maxima and small clusters."""
+    """The indices of the pixels above `threshold` that are not isolated maxima or small clusters, and of those."""
     neighbors = _NEIGHBOR_OFFSETS[:, 0] * column_count + _NEIGHBOR_OFFSETS[:, 1]
     perimeter = _PERIMETER_OFFSETS[:, 0] * column_count + _PERIMETER_OFFSETS[:, 1]
     indices = np.empty(len(counts), np.int32)

@@ -110,17 +110,10 @@ def _search_lattices(peaks: Peaks, alloy: Alloy, grid: Grid, is_ignored: BoolArr
     scores[(beta_to_alpha < low) | (beta_to_alpha > high)] = 0
     candidate_index, beta_index = np.unravel_index(np.argmax(scores), scores.shape)
     alpha_index = candidates[candidate_index]
+    alpha_constants, beta_constant = (a[alpha_index].item(), c[alpha_index].item()), beta_a[beta_index].item()
     return (
-        _Match(
-            alpha, a[alpha_index].item(), c[alpha_index].item(), alpha_bins[alpha_index], alpha_match[alpha_index] > 0.2
-        ),
-        _Match(
-            beta,
-            beta_a[beta_index].item(),
-            beta_a[beta_index].item(),
-            beta_bins[beta_index],
-            beta_match[beta_index] > 0.2,
-        ),
+        _Match(alpha, *alpha_constants, alpha_bins[alpha_index], alpha_match[alpha_index] > 0.2),
+        _Match(beta, beta_constant, beta_constant, beta_bins[beta_index], beta_match[beta_index] > 0.2),
     )
 
 
