@@ -108,7 +108,9 @@ def test_textured_platinum_alone_is_refused():
     """Its (111) and (222) rings, which dominate, are those of a β lattice."""
     two_theta, rings = np.linspace(2.5, 9, 1500), list_rings(PLATINUM, 6.5)
     q = 4 * np.pi / WAVELENGTH * np.sin(np.radians(two_theta) / 2)
-    heights = rings.compute_intensities(PLATINUM.a, PLATINUM.a, 1.0) * np.where(np.isin(rings.names, ("111", "222")), 6, 1)
+    heights = rings.compute_intensities(PLATINUM.a, PLATINUM.a, 1.0) * np.where(
+        np.isin(rings.names, ("111", "222")), 6, 1
+    )
     rates = 20 + 3000 * np.exp(-0.5 * ((q[:, None] - rings.nominal_q) / 0.01) ** 2) @ heights / heights.max()
     prediction = predict(np.column_stack([two_theta, np.random.default_rng(0).poisson(rates)]), wavelength=WAVELENGTH)
     assert prediction.status == "refused"

@@ -78,7 +78,8 @@ def index_rings(cake: Cake, alloy: Alloy) -> Indexing:
         raise PatternRejectedError(f"Neither α nor β of {alloy.composition} has its main rings. {remedy}")
 
     def make_lattice(has_alpha: bool, has_beta: bool) -> Lattice:
-        return Lattice(*((alpha.a, alpha.c) if has_alpha else (None, None)), beta.a if has_beta else None)
+        alpha_a, alpha_c = (alpha.a, alpha.c) if has_alpha else (None, None)
+        return Lattice(alpha_a, alpha_c, beta.a if has_beta else None)
 
     is_alpha, is_beta = (phase.is_peak & ~impurity.is_cubic_peak for phase in (alpha, beta))
     alpha_count, beta_count = int((is_alpha & ~is_beta).sum()), int((is_beta & ~is_alpha).sum())

@@ -64,7 +64,7 @@ class RingFit:
                 rings = list_rings(crystal, float(grid.edges[INDEXED_BIN_COUNT]))
                 q, intensities = rings.compute_q(a, c), rings.compute_intensities(a, c, 0.0)
                 columns.append([q, np.full(len(q), phase), rings.axial_fraction, rings.multiplicity, intensities])
-        columns.append(np.broadcast_arrays(indexing.impurity.q, IMPURITY, 0.0, 1.0, 1.0))
+        columns.append(list(np.broadcast_arrays(indexing.impurity.q, IMPURITY, 0.0, 1.0, 1.0)))
         self.q, phases, axial_fraction, self._multiplicity, self._powder_intensities = np.hstack(columns)
         self._is_phase = phases == np.c_[[ALPHA, BETA, IMPURITY]]
         is_alpha, is_beta, _ = self._is_phase
