@@ -1,5 +1,6 @@
 """`build_model` on simulated curves, and on real ones.
 
+    python benchmarks/selection.py real [--seed 0]
     python benchmarks/selection.py simulated [--count 200] [--first-seed 3000]
     python benchmarks/selection.py films [--step 1] [--tuning]
     python benchmarks/selection.py command
@@ -8,6 +9,8 @@
 """
 
 import argparse
+import json
+import os
 import re
 import subprocess
 import sys
@@ -18,6 +21,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+from bumps.fitproblem import load_problem
 from common import PROBLEM_DIRECTORY, print_table, time_call
 from refl1d.names import SLD, Experiment, QProbe, Stack, air
 
@@ -28,6 +32,7 @@ from refl1d_ml.selection.specification import derive_specification
 from refl1d_ml.selection.template import Layer
 
 FILMS = PROBLEM_DIRECTORY.parent / "films" / "organic_films.h5"
+SAMPLES = PROBLEM_DIRECTORY.parent / "samples"
 TUNING_REMAINDERS = (0, 4)  # of a film's index modulo 5
 
 
@@ -76,7 +81,7 @@ def integrate_true_stack(path: Path, radiation: str, values: dict[str, float]) -
         ranges[quantity] = ranges[quantity]._replace(high=max(ranges[quantity].high, round(1.2 * highest)))
     count = sum(name.endswith("thickness") for name in values)
     template = replace(template, free_layer=Layer("layer", ranges), layer_count=count)
-    candidate = Candidate("truth", template, None, 0.0, rng, 1)
+    candidate = Candidate("truth", template, None, rng, 1)
     candidate.try_minima(candidate.make_points({name: np.array([value]) for name, value in values.items()}))
     candidate.select_terms()
     return compare_hypotheses([candidate], rng)[0].log_evidence
@@ -129,6 +134,39 @@ def run_films(directory: Path, step: int, is_tuning: bool) -> None:
     print_table(header, [[len(errors), *(f"{figure:.1%}" for figure in figures)]])
 
 
+def run_real(directory: Path, seed: int) -> None:
+    """The command on each real sample, against the total thickness of its reference fit."""
+    rows = []
+    for index, sample in enumerate(json.loads((SAMPLES / "samples.json").read_text())):
+        output_directory, start_time = directory / str(index), sum(os.times()[2:4])
+        command = [Path(sys.executable).with_name("refl1d-ml"), "fit", *sample["files"], *sample["arguments"]]
+        command += [
+            *(f"--spin={spin}" for spin in sample.get("spins", [])),
+            f"--seed={seed}",
+            f"--out={output_directory}",
+        ]
+        subprocess.run(command, cwd=SAMPLES, check=True, capture_output=True)
+        seconds, record = (
+            sum(os.times()[2:4]) - start_time,
+            json.loads((output_directory / "comparison.json").read_text()),
+        )
+        total = next(iter(load_problem(output_directory / "model.py").models)).sample.thickness.value
+        expected, tolerance = sample["reference"]["total_thickness"], sample["reference"]["tolerance"]
+        interval, is_right = record["total_thickness"], abs(total - expected) <= tolerance
+        is_flagged = (
+            not record["is_resolved"] or interval["low"] - tolerance <= expected <= interval["high"] + tolerance
+        )
+        rows.append((is_right, not (is_right or is_flagged), is_right and not record["is_resolved"], seconds))
+        print(
+            f"{sample['name']}, {record['best']}: {total:.0f} ({interval['low']:.0f} to {interval['high']:.0f}) for",
+            f"{expected:.0f} ± {tolerance} Å{'' if record['is_resolved'] else ', not resolved'}, {seconds:.1f} s",
+            flush=True,
+        )
+    *flags, times = np.array(rows).T
+    header = ["Samples", "Right", "Wrong without saying so", "Right but not resolved", "Median CPU s", "Slowest"]
+    print_table(header, [[len(rows), *map(np.count_nonzero, flags), f"{np.median(times):.1f}", f"{times.max():.1f}"]])
+
+
 def time_commands(directory: Path) -> None:
     programs = Path(sys.executable).parent
     curve = [PROBLEM_DIRECTORY / "data/c_PLP0011859_q.txt", "--substrate", "Si", "--ambient", "D2O", "--out", directory]
@@ -157,7 +195,8 @@ def time_commands(directory: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("mode", choices=["simulated", "films", "command"])
+    parser.add_argument("mode", choices=["real", "simulated", "films", "command"])
+    parser.add_argument("--seed", type=int, default=0, help="of the search, for the real samples")
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--first-seed", type=int, default=3000, help="those below 3000 were used for tuning")
     parser.add_argument("--step", type=int, default=1, help="use every STEP-th film")
@@ -166,7 +205,9 @@ if __name__ == "__main__":
     )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        if arguments.mode == "simulated":
+        if arguments.mode == "real":
+            run_real(Path(name), arguments.seed)
+        elif arguments.mode == "simulated":
             run_simulated(Path(name), arguments.count, arguments.first_seed)
         elif arguments.mode == "films":
             run_films(Path(name), arguments.step, arguments.tuning)

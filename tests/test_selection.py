@@ -500,3 +500,27 @@ def test_existing_report_of_the_user_is_not_replaced(tmp_path, capsys):
         assert main(["fit", str(path), "--substrate", "Si", "--out", str(directory)]) == 1
         assert "--overwrite" in capsys.readouterr().err
         assert (directory / name).read_text() == "mine"
+
+
+def test_files_with_spin_suffixes_are_paired(tmp_path):
+    paths = [write_curve(tmp_path / name, make_stack((100, 4))) for name in ("film_d.dat", "film_u.dat", "film_h.dat")]
+    specification = derive_specification(paths[:2], ["Si"], [], "neutron", [], [{}, {}])
+    assert [item.options["spin"] for item in specification.template.measurements] == ["down", "up"]
+    assert "film_d.dat is assumed to be spin down" in specification.assumptions[0]
+    assert not derive_specification(paths[::2], ["Si"], [], "neutron", [], [{}, {}]).assumptions
+
+
+@pytest.mark.slow
+def test_compare_models_gives_no_layer_to_a_smooth_error(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    table = simulate_table(make_stack((180, 3.5)))
+    table[:, 1:3] *= 1 + 0.1 * np.sin(2.5 * np.log(table[:, :1]))
+    np.savetxt("curve.txt", table)
+    problems = {}
+    for count in 1, 2:
+        exec(SCRIPT.format(layer_count=count, options=""), namespace := {})
+        problems[str(count)] = namespace["problem"]
+    comparison = refl1d_ml.compare_models(problems, seed=0)
+    assert comparison.best.name == "1"
+    assert "systematic errors" in comparison.warnings[0]
+    assert problems["1"].chisq() == pytest.approx(comparison.best.chisq)

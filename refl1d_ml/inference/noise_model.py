@@ -46,6 +46,7 @@ _FINE_BASIS_SIZE, _FINEST_BASIS_SIZE = 24, 80
 _LINEAR_SIGMAS = 2.0  # the residual is logarithmic in R above this many error bars, and linear below
 _MIN_VARIANCE = 0.05  # of a direction that is whitened, relative to the uncorrelated noise
 _MEDIAN_SQUARE = 0.455  # of a standard normal variable
+_SMOOTHING_WIDTH = 3.0  # points
 _MIN_Q = 0.004  # 1/Å
 _MAX_ITERATIONS = 25
 _TOLERANCE = 0.02  # in the log likelihood
@@ -60,14 +61,17 @@ class NoiseModel:
     log_amplitudes: FloatArray  # (component,) with a discrepancy, even if white noise is more probable
     is_white: bool
     error_scale: float  # the factor on dR
-    discrepancy: float  # the typical deviation of ln R beyond the scaled error bars
+    discrepancy: float  # the typical deviation of ln R beyond the scaled error bars, where R is well above them
 
     @classmethod
     def from_fit(
         cls, evaluator: Evaluator, point: FloatArray, bounds: FloatArray, previous: Self | None = None
     ) -> Self:
         """`point` is near a minimum within `bounds` (2, coordinate). The iteration starts from `previous`."""
-        dr, gain = 1 / np.abs(evaluator.weight), np.hstack([_compute_gain(item) for item in evaluator.datasets])
+        dr, gain = (
+            1 / np.maximum(np.abs(evaluator.weight), 1e-30),
+            np.hstack([_compute_gain(item) for item in evaluator.datasets]),
+        )
         data = np.arcsinh(gain * evaluator.data)
         errors = dr * gain / np.cosh(data)
         unweighted = ResidualTransform(data, 0 * dr, 0 * dr - 1, gain)
@@ -105,7 +109,8 @@ class NoiseModel:
             log_determinant += np.log1p(variances).sum()
         weight = np.concatenate(weights)
         log_densities = np.log(weight * gain / np.cosh(data) / np.sqrt(2 * np.pi))
-        excess = np.median(rows[0] ** 2 / _MEDIAN_SQUARE - (amplitudes[0] * errors) ** 2)
+        is_signal = data >= min(2.0, data.max())
+        excess = np.median((rows[0] ** 2 / _MEDIAN_SQUARE - (amplitudes[0] * errors) ** 2)[is_signal])
         return cls(
             ResidualTransform(weight * data, 0 * dr, -weight, gain, tuple(correlations)),
             float(log_determinant / 2 - log_densities.sum() - best.log_occam_factor - np.log(probability)),
@@ -124,7 +129,7 @@ def has_relative_errors(dataset: Any) -> bool:
 def _compute_gain(dataset: Dataset) -> FloatArray:
     """(datum,). It is smooth, or the residuals of a model that is far too low would lose the data's noise."""
     sigmas = _LINEAR_SIGMAS * (0.01 if has_relative_errors(dataset) else 1)
-    return np.exp(-gaussian_filter1d(np.log(np.abs(dataset.dr)), 3)) / sigmas
+    return np.exp(-gaussian_filter1d(np.log(np.abs(dataset.dr)), _SMOOTHING_WIDTH)) / sigmas
 
 
 class _Curve(NamedTuple):
@@ -152,20 +157,21 @@ def _build_curve(dataset: Dataset, table: FloatArray, columns: FloatArray, q_ran
     """`table` is (4, datum): the gain, and in units of the residuals the data, their errors and the model's slope."""
     gain, data, errors, slope = table
     q, theory = np.maximum(dataset.q, _MIN_Q), data - columns[:, 0]
-    response = np.tanh(np.maximum(data, theory))  # to a relative change of R
+    # To a relative change of R. A basis that followed the data's noise would reward a model for being too low.
+    response, envelope = np.tanh(theory), np.tanh(np.maximum(gaussian_filter1d(data, _SMOOTHING_WIDTH), theory))
     smooth = _build_bumps(np.log(q), 2 + int(np.ptp(np.log(q)) / _SMOOTH_SPACING))
     fine = _build_bumps(np.sqrt(q), min(_FINE_BASIS_SIZE, 2 + len(q) // 3))
     bands = np.interp(np.sqrt(q), np.sqrt(q_range), [0, BAND_COUNT - 1e-6]).astype(int)
     log_r = np.log(np.hypot(np.sinh(theory) / gain, 1 / gain.max()))  # of the model, so that it has none of the noise
     # The mean over the fringes relative to R. Any incoherent average moves R towards that mean, most in the minima.
     mean_ratios = np.exp(np.minimum(smooth @ np.linalg.lstsq(smooth, log_r)[0] - log_r, np.log(_MAX_MINIMUM_DEPTH)))
-    fringes, plateau = np.tanh(theory) * (mean_ratios - 1), response * np.exp(log_r - log_r.max())
-    uncorrelated = response * np.hypot(1, np.maximum(fringes, 0))
+    fringes, plateau = response * (mean_ratios - 1), response * np.exp(log_r - log_r.max())
+    emphasis = np.hypot(1, np.maximum(fringes, 0))  # of the minima
     finest_count = min(_FINEST_BASIS_SIZE, len(q) // 4)
     finest = _build_bumps(q, finest_count) if finest_count > 1.5 * _FINE_BASIS_SIZE else fine[:, :0]
     blocks = [
         (response, fine),
-        (uncorrelated, finest),
+        (response * emphasis, finest),
         (response, smooth),
         (fringes, smooth),
         (plateau, smooth),
@@ -173,8 +179,8 @@ def _build_curve(dataset: Dataset, table: FloatArray, columns: FloatArray, q_ran
     ]
     return _Curve(
         columns,
-        np.column_stack([errors, uncorrelated[:, None] * np.eye(BAND_COUNT)[bands]]) ** 2,
-        (_ERROR_FLOOR * has_relative_errors(dataset) * response) ** 2,
+        np.column_stack([errors, (envelope * emphasis)[:, None] * np.eye(BAND_COUNT)[bands]]) ** 2,
+        (_ERROR_FLOOR * has_relative_errors(dataset) * envelope) ** 2,
         np.hstack([factor[:, None] * bumps for factor, bumps in blocks]),
         np.hstack(
             [

@@ -31,7 +31,7 @@ _BEAM_TERMS = ("intensity", "background")
 _NO_BROADENING = Parameter(0.0)
 
 
-def with_instrument(probe: Any, terms: Collection[str] | Mapping[str, Parameter] | None = None) -> Any:
+def with_instrument(probe: Any, terms: Collection[str] | Mapping[str, Parameter | float] | None = None) -> Any:
     """A copy of any refl1d probe whose instrument `terms` are free; by default, all that it does not fit already.
 
     intensity, background: refl1d's own, for each curve.
@@ -39,7 +39,7 @@ def with_instrument(probe: Any, terms: Collection[str] | Mapping[str, Parameter]
     resolution_scale: a factor on dQ.
     footprint_q: the Q in Å⁻¹ below which the beam overfills the sample. R is multiplied by (1 + (footprint_q / Q)⁴)^−¼.
 
-    The curves of a probe share the last three. A mapping gives each term's `Parameter`, and so its range.
+    The curves of a probe share the last three. A mapping gives each term's value, or its `Parameter`.
     """
     probe = attach_offset(probe, getattr(probe, "q_offset", Parameter(0.0, name="q_offset")))
     components = list_components(probe)
@@ -52,7 +52,11 @@ def with_instrument(probe: Any, terms: Collection[str] | Mapping[str, Parameter]
     for name in (*_BEAM_TERMS, *_NOMINAL_VALUES):
         for group in [[item] for item in components] if name in _BEAM_TERMS else [components]:
             if name in terms:
-                parameter = terms[name] if isinstance(terms, Mapping) else _make_free_parameter(name, group)
+                parameter = (
+                    Parameter.default(terms[name], name=name)
+                    if isinstance(terms, Mapping)
+                    else _make_free_parameter(name, group)
+                )
             elif hasattr(group[0], name):
                 continue
             else:

@@ -23,8 +23,10 @@ from refl1d_ml.optimize.levenberg_marquardt import minimize_batch
 from refl1d_ml.optimize.mutations import MutationOperators
 from refl1d_ml.optimize.random_starts import sample_thickness
 from refl1d_ml.seeding.general.seeder import find_seeder
-from refl1d_ml.selection.template import Range, Template
+from refl1d_ml.selection.template import BUFFER, CAP, NATIVE_OXIDE, TAIL, Range, Template
 
+# Log odds a priori, for each such layer.
+LAYER_LOG_ODDS, OXIDE_LOG_ODDS, TAIL_LOG_ODDS = math.log(0.25), math.log(20), math.log(0.1)
 SEARCH_FITS_PER_LAYER = 48
 INSERTIONS_PER_LAYER = 32
 _SCREENING_STEPS = 5  # for each start; only the best are then converged
@@ -42,7 +44,6 @@ class Candidate(Hypothesis):
         name: str,
         template: Template,
         noise: NoiseModel | None,
-        log_prior: float,
         rng: np.random.Generator,
         threads: int | None,
     ) -> None:
@@ -64,7 +65,7 @@ class Candidate(Hypothesis):
         scales = ScalePrior(indices, ((space.low + [bounds.scale for bounds in ranges]) / space.span)[indices])
         self._fit_count_factor = float(np.clip(_MAX_OPERATION_COUNT / evaluator.operation_count, 0.25, 1))
         noise = noise or NoiseModel.from_fit(evaluator, self.start, space.get_bounds())
-        super().__init__(name, evaluator, noise, log_prior, scales, terms)
+        super().__init__(name, evaluator, noise, 0.0, scales, terms)
 
     @cached_property
     def _mutations(self) -> MutationOperators:
@@ -73,6 +74,15 @@ class Candidate(Hypothesis):
     @cached_property
     def _schedules(self) -> continuation.ContinuationSchedules:
         return continuation.ContinuationSchedules(self.evaluator)
+
+    def try_minima(self, points: FloatArray) -> None:
+        """A discrepancy can imitate a layer, and hide the oxide that silicon forms within hours in air."""
+        super().try_minima(points)
+        template = self.template
+        self.log_prior = TAIL_LOG_ODDS * template.has_layer(TAIL)
+        if not self.noise.is_white:
+            layer_count = template.layer_count + template.has_layer(BUFFER) + template.has_layer(CAP)
+            self.log_prior += LAYER_LOG_ODDS * layer_count + OXIDE_LOG_ODDS * template.has_layer(NATIVE_OXIDE)
 
     def read_values(self, points: FloatArray) -> dict[str, FloatArray]:
         """By parameter name, each (point,)."""
@@ -86,11 +96,6 @@ class Candidate(Hypothesis):
     def read_layers(self, points: FloatArray) -> FloatArray:
         """(point, layer, quantity) of the unknown layers."""
         return self.evaluator.space.denormalize(points)[:, self._layer_indices]
-
-    def compute_total_thickness(self, points: FloatArray) -> FloatArray:
-        """(point,) in Å."""
-        values = self.read_values(points)
-        return sum((values[f"{layer.name} thickness"] for layer in self.template.list_layers()), np.zeros(len(points)))
 
     def get_parents(self) -> FloatArray:
         return self.archive.get_distinct_minima(_PARENT_COUNT)
@@ -128,7 +133,7 @@ class Candidate(Hypothesis):
         fit_count_factor *= self._fit_count_factor
         count = int(fit_count_factor * SEARCH_FITS_PER_LAYER * max(len({*self.template.list_layers()}), 0.25)) // 2 + 1
         starts = self._mutations.random_starts.generate_starts(count, self._rng)
-        schedules = (continuation.RANDOM_START_SCHEDULES * count)[:count]
+        schedules: continuation.ScheduleSequence = (continuation.RANDOM_START_SCHEDULES * count)[:count]
         if self.template.list_layers() and (seeder := find_seeder(self.evaluator)):
             starts = np.vstack([starts, seeder.generate_starts(count, self._rng)])
             schedules += continuation.GENERAL_NETWORK_SCHEDULES * count
@@ -164,8 +169,8 @@ class Candidate(Hypothesis):
         layers = [self._insert_interface(*pair) for pair in zip(source.read_layers(parents), neighbors, strict=True)]
         self.screen_starts(self._combine(source, parents, np.array(layers)))
 
-    def add_top_layer(self, source: Candidate) -> None:
-        """Fit from the minima of `source`, which lacks the top layer, with a faint one of random thickness."""
+    def add_tail(self, source: Candidate) -> None:
+        """Fit from the minima of `source`, which lacks the tail, with a faint one of random thickness."""
         (layer,), rng = self.template.top_layers, self._rng
         values = source.read_values(rng.choice(source.get_parents()[:3], INSERTIONS_PER_LAYER))
         bounds, contrast = self.ranges[f"{layer.name} thickness"], 10 ** rng.uniform(-2, -0.7, INSERTIONS_PER_LAYER)
@@ -176,8 +181,16 @@ class Candidate(Hypothesis):
         added = {"thickness": thickness, "roughness": thickness / 3, "rho": rho, "solvent": 1 - contrast}
         self.screen_starts(self.make_points(values | {f"{layer.name} {key}": item for key, item in added.items()}))
 
-    def fit_periods(self, period: float, source: Candidate) -> None:
-        """From random pairs of layers with this `period` in Å, and the instrument of `source`."""
+    def add_layer(self, source: Candidate, name: str) -> None:
+        """Fit from the best minimum of `source`, which lacks the layer `name`, with random values for that."""
+        draws = self.read_values(self.evaluator.space.sample_uniform(_RETAINED_START_COUNT, self._rng))
+        added = {key: draws[key] for key in (f"{name} thickness", f"{name} rho")}
+        self._follow_schedules(
+            self.make_points(source.read_values(source.best_point) | added), continuation.MUTATION_SCHEDULES
+        )
+
+    def fit_periods(self, period: float) -> None:
+        """From random pairs of layers with this `period` in Å."""
         values = self.read_values(self.evaluator.space.sample_uniform(2 * _RETAINED_START_COUNT, self._rng))
         first, second = (layer.name for layer in self.template.known_layers[-2:])
         values[f"{second} thickness"] = period - values[f"{first} thickness"]

@@ -18,15 +18,16 @@ from refl1d_ml.selection.built_model import BuiltModel
 from refl1d_ml.selection.candidate import Candidate
 from refl1d_ml.selection.ranking import FittedModel, ModelComparison
 from refl1d_ml.selection.search import ModelSearch
-from refl1d_ml.selection.template import Range, Template, make_range
+from refl1d_ml.selection.template import NATIVE_OXIDE, Range, Template, make_range
 
 TIE_WINDOW = 1.0  # in log probability: within it, the model with fewer parameters is chosen
 MIN_AGREEMENT = 0.6  # of the good models on the total thickness
-MAX_DISCREPANCY = 0.25  # in ln R
+MAX_DISCREPANCY = 0.3  # in ln R
 _MAX_LOCAL_FITS = 1500  # of the final fit, which would run many thousands for a misfit
 # The script's ranges: this many σ, plus this fraction of the value, or for an SLD of its prior range.
-_MARGIN_SIGMAS, _MARGIN = 3.0, 0.05
-_MAX_OXIDE_STD = 2.5  # Å
+_MARGIN_SIGMAS, _MARGIN = 3.0, 0.03
+# Of its range. A nuisance parameter that is less certain would end on a bound, so the script fixes it at its median.
+_MAX_NUISANCE_STD = 0.16
 
 
 def choose_model(
@@ -79,8 +80,10 @@ def _build_script_template(chosen: Candidate, evidence: Evidence) -> Template:
         bounds = chosen.ranges[name]
         if name in fixed:
             overrides[name] = bounds.start if name.endswith("rho") else None
-        elif name == "native oxide thickness" and std > _MAX_OXIDE_STD:  # A fit would end on either bound.
-            overrides[name] = round(float(np.median(chosen.read_values(evidence.samples)[name])))
+        elif name.startswith((NATIVE_OXIDE, "resolution_scale")) and std > _MAX_NUISANCE_STD * (
+            bounds.high - bounds.low
+        ):
+            overrides[name] = float(f"{np.median(chosen.read_values(evidence.samples)[name]):.3g}")
         elif re.search("(thickness|rho)$|^(intensity|resolution_scale)", name):
             margin = _MARGIN_SIGMAS * std + _MARGIN * (bounds.high - bounds.low if name.endswith("rho") else value)
             overrides[name] = make_range(max(value - margin, bounds.low), min(value + margin, bounds.high), value)
@@ -91,6 +94,10 @@ def _build_script_template(chosen: Candidate, evidence: Evidence) -> Template:
     return replace(template, measurements=measurements, overrides={**template.overrides, **overrides})
 
 
+def _lacks_resolution(candidate: Candidate) -> bool:
+    return any(name.startswith("resolution_scale") and item.probability == 1 for name, item in candidate.ranges.items())
+
+
 def _list_unresolved_reasons(search: ModelSearch, chosen: Candidate, comparison: ModelComparison) -> list[str]:
     reasons, total = list(search.notes), comparison.total_thickness
     if chosen.noise.discrepancy > MAX_DISCREPANCY:
@@ -99,13 +106,10 @@ def _list_unresolved_reasons(search: ModelSearch, chosen: Candidate, comparison:
             "Check the substrate, the ambient medium and the radiation, or state layers with known_layers=."
         )
     if comparison.agreement < MIN_AGREEMENT:
-        has_width = not any(
-            "resolution_scale" in name and item.probability == 1 for name, item in chosen.ranges.items()
-        )
         reasons.append(
             f"The data allow a total thickness from {total.low:.0f} to {total.high:.0f} Å. To narrow it, state the "
             "layers that you know with known_layers=, or their number with layers=, "
-            + ("" if has_width else "give the resolution with relative_dQ=, ")
+            + "give the resolution with relative_dQ=, " * _lacks_resolution(chosen)
             + "or add a curve in another contrast."
         )
     return [f"Not resolved. {reason}" for reason in reasons]
@@ -127,8 +131,13 @@ def _add_findings(
             "includes typical systematic errors, and its chisq refers to that dR. Give systematic_errors=False to use "
             "the file's dR."
         )
-    if any(layer.name == "native oxide" for layer in template.known_layers):
+    if template.has_layer(NATIVE_OXIDE):
         assumptions.append("The silicon is assumed to have a native oxide. Give substrate=Si@2.33 for none.")
+    if _lacks_resolution(chosen):
+        assumptions.append(
+            "The file has no dQ, so the resolution is fitted: it is resolution_scale times the FWHM that the script "
+            "gives to load. Give relative_dQ= or absolute_dQ= to state it."
+        )
     findings = [Diagnostic(DiagnosticCode.ASSUMED_INPUT, message) for message in assumptions]
     stated = [item.message for item in result.diagnostics]
     # The assumptions of `load` are diagnostics already. Those about the resolution have been fitted since.

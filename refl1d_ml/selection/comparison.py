@@ -11,15 +11,15 @@ from refl1d_ml.arrays import FloatArray
 from refl1d_ml.errors import InputError
 from refl1d_ml.fitting.diagnostics import DiagnosticCode, sort_diagnostics
 from refl1d_ml.fitting.driver import fit
-from refl1d_ml.fitting.estimate import Estimate
 from refl1d_ml.fitting.evidence import diagnose_evidence, integrate_posterior
 from refl1d_ml.fitting.result import FitResult, Status
 from refl1d_ml.forward.datasets import get_probe_array
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.factory import MAX_REFINEMENT, build_evaluator
-from refl1d_ml.forward.parameter_space import preserve_parameter_values
-from refl1d_ml.inference.hypothesis import GOOD_MODEL_WINDOW
-from refl1d_ml.optimize.defect_correction import Minimum, evaluate_reference
+from refl1d_ml.inference.evidence import Evidence
+from refl1d_ml.inference.hypothesis import GOOD_MODEL_WINDOW, Hypothesis, compare_hypotheses
+from refl1d_ml.inference.noise_model import NoiseModel
+from refl1d_ml.optimize.defect_correction import evaluate_reference
 from refl1d_ml.optimize.multistart import MultistartSearch
 from refl1d_ml.optimize.residual_statistics import estimate_autocorrelation
 from refl1d_ml.options import check_is_problem
@@ -29,6 +29,7 @@ _DATA_TOLERANCE = 1e-6  # relative
 _Q_TOLERANCE = 1e-4
 # These can lower a model's evidence, so they matter for the losers too.
 _SEARCH_CODES = (DiagnosticCode.UNDERSAMPLED, DiagnosticCode.UNSETTLED)
+_DISCREPANCY_WARNING = "Even the closest fit has correlated residuals, so each evidence allows for systematic errors."
 
 
 def compare_models(
@@ -41,8 +42,8 @@ def compare_models(
     """Fit each `FitProblem`, leave it at its best fit, and rank them by their evidence.
 
     problems: two or more with the same data. A mapping gives their names.
-    error_scale: the factor on the error bars. By default each evidence is integrated over it, unless the residuals of
-        the closest fit are correlated; then all models share that fit's factor.
+    error_scale: the factor on the error bars. By default each evidence is integrated over it, and over a smooth
+        discrepancy too if the residuals of the closest fit are correlated.
     seed, threads: as for `fit`.
 
     Raises InputError if the data differ.
@@ -57,13 +58,19 @@ def compare_models(
             raise KeyboardInterrupt
         if not evaluators[name].is_exact:
             evaluators[name] = build_evaluator(problem, threads, refinement=MAX_REFINEMENT, center=result.x)
-    if error_scale is None:
-        name = min(results, key=lambda name: sum(np.nansum(c.residuals**2) for c in results[name].snapshot.curves))
-        evaluator = evaluators[name]
-        with preserve_parameter_values(evaluator.problem):
-            minimum = evaluate_reference(evaluator, evaluator.space.normalize(results[name].x))
-            error_scale = _select_error_scale(evaluator, minimum)
-    entries = [_add_evidence(name, evaluators[name], result, error_scale) for name, result in results.items()]
+    closest = min(results.values(), key=lambda result: sum(np.nansum(c.residuals**2) for c in result.snapshot.curves))
+    curves = [np.nan_to_num(curve.residuals) for curve in closest.snapshot.curves]
+    if has_discrepancy := error_scale is None and bool(estimate_autocorrelation(curves)):
+        hypotheses = [_build_hypothesis(name, evaluators[name], result) for name, result in results.items()]
+        evidences = compare_hypotheses(hypotheses, np.random.default_rng(closest.seed))
+    else:
+        evidences = [_integrate(evaluators[name], result, error_scale) for name, result in results.items()]
+    entries = [
+        _add_evidence(name, evaluators[name], result, evidence)
+        for (name, result), evidence in zip(results.items(), evidences, strict=True)
+    ]
+    for problem, result in zip(named.values(), results.values(), strict=True):
+        problem.setp(result.x)
     best = max(entries, key=lambda entry: entry.evidence.log_evidence)
     warnings = [
         f"{entry.name}: {diagnostic}"
@@ -72,17 +79,14 @@ def compare_models(
         if entry.evidence.log_evidence >= best.evidence.log_evidence - GOOD_MODEL_WINDOW
         or diagnostic.code in _SEARCH_CODES
     ]
-    return ModelComparison.from_models(entries, best, error_scale, warnings)
+    return ModelComparison.from_models(entries, best, error_scale, [_DISCREPANCY_WARNING] * has_discrepancy + warnings)
 
 
-def _select_error_scale(evaluator: Evaluator, minimum: Minimum) -> float | None:
-    """The factor that all models share if the residuals at `minimum` are correlated, else None.
-
-    Integrating over the factor assumes independent residuals. More layers would then win on systematic errors.
-    """
-    estimate = Estimate.from_minimum(evaluator, minimum, None, lambda: False)
-    curves = [estimate.residuals[dataset.data_slice] for dataset in evaluator.datasets]
-    return float(estimate.error_scale) if estimate_autocorrelation(curves) else None
+def _build_hypothesis(name: str, evaluator: Evaluator, result: FitResult) -> Hypothesis:
+    minima = evaluator.space.normalize(np.array([item.x for item in result.solutions]))
+    hypothesis = Hypothesis(name, evaluator, NoiseModel.from_fit(evaluator, minima[0], evaluator.space.get_bounds()))
+    hypothesis.fit_from(minima)
+    return hypothesis
 
 
 def _name_problems(problems: Any) -> dict[str, Any]:
@@ -144,16 +148,22 @@ def _check_same_data(evaluators: Mapping[str, Evaluator]) -> None:
         )
 
 
-def _add_evidence(name: str, evaluator: Evaluator, result: FitResult, error_scale: float | None) -> FittedModel:
+def _integrate(evaluator: Evaluator, result: FitResult, error_scale: float | None) -> Evidence:
+    """With independent errors."""
     search = MultistartSearch(evaluator, np.random.default_rng(result.seed))
-    with preserve_parameter_values(evaluator.problem):
-        minima = [evaluate_reference(evaluator, evaluator.space.normalize(item.x)) for item in result.solutions]
-        evidence = integrate_posterior(search, minima, error_scale)
+    minima = [evaluate_reference(evaluator, evaluator.space.normalize(item.x)) for item in result.solutions]
+    evidence = integrate_posterior(search, minima, error_scale)
     assert evidence is not None
+    return evidence
+
+
+def _add_evidence(name: str, evaluator: Evaluator, result: FitResult, evidence: Evidence) -> FittedModel:
     result = replace(
         result,
         log_evidence=evidence.log_evidence,
         log_evidence_error=evidence.error,
         diagnostics=sort_diagnostics([*result.diagnostics, *diagnose_evidence(evidence)]),
     )
-    return FittedModel(name, evaluator, minima[0].point, len(result.x), result.chisq, evidence, result=result)
+    return FittedModel(
+        name, evaluator, evaluator.space.normalize(result.x), len(result.x), result.chisq, evidence, result=result
+    )

@@ -17,7 +17,7 @@ from refl1d_ml.selection.template import Layer, Measurement, Range, make_range
 
 # Where the file has no dQ, these options of `load` give the width that `resolution_scale` multiplies.
 _TYPICAL_RESOLUTIONS = {"neutron": {"relative_dQ": 0.04, "FWHM": True}, "xray": {"absolute_dQ": 0.0015, "FWHM": True}}
-_MIN_STATED_WIDTH_SCALE = 0.35  # a FWHM that was read as σ needs 0.42
+_MIN_STATED_WIDTH_SCALE = 0.3  # a FWHM that was read as σ needs 0.42
 _MAX_RELATIVE_WIDTH = 0.06  # σ / Q
 _MIN_INTENSITY = 0.05
 # A priori, that a term differs from its nominal value.

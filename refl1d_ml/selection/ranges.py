@@ -11,7 +11,7 @@ from refl1d_ml.forward.datasets import get_component_probes
 from refl1d_ml.selection.curve_limits import CurveLimits
 from refl1d_ml.selection.header import Slab
 from refl1d_ml.selection.materials import UNKNOWN_WATER, Material, Radiation, parse_material
-from refl1d_ml.selection.template import Layer, Range, make_range
+from refl1d_ml.selection.template import NATIVE_OXIDE, TAIL, Layer, Range, make_range
 
 MIN_ROUGHNESS = 0.2  # Å; R has no derivative with respect to a roughness of 0
 MAX_ROUGHNESS = 25.0  # Å; a wider interface changes R only near the critical edge, where it imitates the instrument
@@ -119,16 +119,28 @@ def build_native_oxide(
         "irho": get_absorption(silica),
     }
     return Layer(
-        "native oxide",
+        NATIVE_OXIDE,
         quantities | ({"solvent": Range(0, _MAX_OXIDE_POROSITY, 0.05)} if "solvent" in free_layer else {}),
     )
+
+
+def build_period(free_layer: Mapping[str, Range | float], period: float) -> list[Layer]:
+    """`period` is in Å."""
+    thickness, roughness = (
+        make_range(0.1 * period, 0.9 * period, period / 2),
+        make_range(MIN_ROUGHNESS, period / 4, period / 10),
+    )
+    return [
+        Layer(f"period layer {index}", {**free_layer, "thickness": thickness, "roughness": roughness})
+        for index in (1, 2)
+    ]
 
 
 def build_tail(free_layer: Mapping[str, Range | float]) -> Layer:
     """The swollen part of a polymer brush: thick, and with a roughness of the same order."""
     roughness = Range(TAIL_THICKNESS.low / 4, TAIL_THICKNESS.high / 2, TAIL_THICKNESS.start / 3, scale=0)
     quantities = {name: bounds for name, bounds in free_layer.items() if name not in ("rhoM", "thetaM")}
-    return Layer("diffuse tail", quantities | {"thickness": TAIL_THICKNESS, "roughness": roughness})
+    return Layer(TAIL, quantities | {"thickness": TAIL_THICKNESS, "roughness": roughness})
 
 
 def build_known_layers(slabs: Sequence[Slab], free_layer: Mapping[str, Range | float]) -> list[Layer]:

@@ -1,8 +1,8 @@
 """The stacks that are tried for a sample, and the order of their searches."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -12,12 +12,9 @@ from refl1d_ml.selection.candidate import Candidate
 from refl1d_ml.selection.curve_limits import CurveLimits
 from refl1d_ml.selection.periodic import MAX_REPEAT_COUNT, find_bragg_peak
 from refl1d_ml.selection.specification import SampleSpecification
-from refl1d_ml.selection.template import Layer, Range, Template, make_range
+from refl1d_ml.selection.template import BUFFER, CAP, Layer, Range, Template, make_range
 
 DEFAULT_LAYER_COUNTS = range(6)
-# A priori, against the same number of unknown layers alone. Silicon oxidizes within hours in air, and a discrepancy can
-# hide that. A curve that fits to its noise has to show its oxide.
-OXIDE_LOG_ODDS, TAIL_LOG_ODDS = math.log(20), math.log(0.1)
 _MAX_PASSES = 4
 _MAX_WIDENINGS = 2
 _SIGNIFICANT_GAIN = 2.0  # in log evidence
@@ -75,14 +72,12 @@ class ModelSearch:
         self.layer_counts = self.layer_counts[:2][-1:]
         return None
 
-    def _make_candidate(
-        self, prefix: str, template: Template, source: Candidate | None, log_prior: float = 0.0
-    ) -> Candidate:
+    def _make_candidate(self, prefix: str, template: Template, source: Candidate | None) -> Candidate:
         count = template.layer_count
         parts = [prefix, f"{count} layer{'s' * (count != 1)}" * bool(count or not prefix)]
         name = " + ".join(filter(None, [*parts, *(layer.name for layer in template.top_layers)]))
         self._on_message(f"Searching: {name}.")
-        return Candidate(name, template, source.noise if source else None, log_prior, self._rng, self._threads)
+        return Candidate(name, template, source.noise if source else None, self._rng, self._threads)
 
     def _search_layer_counts(self, previous: Sequence[Candidate], stated: Sequence[Candidate]) -> list[Candidate]:
         """A candidate for each number of unknown layers from 0 up. `previous` has the same with other ranges."""
@@ -173,8 +168,6 @@ class ModelSearch:
             candidate.run_search(_SHORT_SEARCH)
             candidate.mutate_minima()
         _exchange_minima(candidates)
-        for candidate in candidates:
-            candidate.log_prior = 0.0 if candidate.noise.is_white else OXIDE_LOG_ODDS
         return candidates
 
     def _add_tail(self, free: Sequence[Candidate]) -> list[Candidate]:
@@ -183,46 +176,52 @@ class ModelSearch:
         tail, candidates = ranges.build_tail(self.template.free_layer.quantities), []
         for source in self._list_neighbors(free):
             prefix = "known" * bool(source.template.known_layers)
-            candidate = self._make_candidate(prefix, replace(source.template, top_layers=[tail]), source, TAIL_LOG_ODDS)
-            candidate.add_top_layer(source)
+            candidate = self._make_candidate(prefix, replace(source.template, top_layers=[tail]), source)
+            candidate.add_tail(source)
             candidates.append(candidate)
         return candidates
 
     def _search_periodic_stack(self, bare: Candidate, peak: tuple[float, int] | None) -> list[Candidate]:
-        """Two alternating layers, without and with a further one. The repeat count climbs to its best value."""
+        """Two alternating layers, alone and with a further layer below or above. `peak` is from `find_bragg_peak`."""
         if not peak:
             return []
-        period, count = peak
-        quantities = {
-            **self.template.free_layer.quantities,
-            "thickness": make_range(0.1 * period, 0.9 * period, period / 2),
-            "roughness": make_range(ranges.MIN_ROUGHNESS, period / 4, period / 10),
-        }
-        pair, by_count = [Layer(f"period layer {index}", quantities) for index in (1, 2)], dict[int, Candidate]()
+        (period, count), free = peak, self.template.free_layer.quantities
+        pair, known = ranges.build_period(free, period), self.template.known_layers
 
-        def make_candidate(count: int, source: Candidate, layer_count: int = 0) -> Candidate:
-            layers = [*self.template.known_layers, *pair * count]
-            template = replace(self.template, known_layers=layers, layer_count=layer_count)
-            return self._make_candidate(f"{count} periods", template, source)
+        def fit_periods(count: int) -> Candidate:
+            template = replace(self.template, known_layers=[*known, *pair * count])
+            (candidate := self._make_candidate(f"{count} periods", template, bare)).fit_periods(period)
+            return candidate
 
-        for _ in range(_MAX_PASSES):
-            for neighbor in {count - 1, count, count + 1} - by_count.keys():
-                by_count[neighbor] = candidate = make_candidate(neighbor, bare)
-                candidate.fit_periods(period, bare)
-            if by_count[count] is (best := get_best_candidate([*by_count.values()])):
-                break
-            count = next(key for key, candidate in by_count.items() if candidate is best)
-        candidates = [best]
-        _search_next_candidate(candidates, make_candidate(count, best, layer_count=1), fit_count_factor=0)
-        return candidates
+        count, plain = _maximize_over_count(fit_periods, count)
+
+        def add_layer(name: str, count: int) -> Candidate:
+            layers = [Layer(name, {**free, "thickness": make_range(0.1 * period, 4 * period, period, scale=period)})]
+            below, above = (layers, []) if name == BUFFER else ([], layers)
+            template = replace(self.template, known_layers=[*known, *below, *pair * count], top_layers=above)
+            candidate = self._make_candidate(f"{BUFFER} + " * bool(below) + f"{count} periods", template, plain)
+            candidate.add_layer(plain, name)
+            return candidate
+
+        return [plain, *(_maximize_over_count(partial(add_layer, name), count - 1)[1] for name in (BUFFER, CAP))]
 
 
-def _search_next_candidate(candidates: list[Candidate], candidate: Candidate, fit_count_factor: float = 1.0) -> None:
+def _maximize_over_count(search: Callable[[int], Candidate], count: int) -> tuple[int, Candidate]:
+    """Step from `count` to the neighboring repeat count of higher score."""
+    candidates: dict[int, Candidate] = {}
+    for _ in range(_MAX_PASSES):
+        candidates |= {item: search(item) for item in range(max(count - 1, 2), count + 2) if item not in candidates}
+        count = max(candidates, key=lambda item: candidates[item].score)
+    return count, candidates[count]
+
+
+def _search_next_candidate(candidates: list[Candidate], candidate: Candidate) -> None:
     """Search and append `candidate`, which has one layer more than the last."""
+    fit_count_factor = 1.0
     if candidates:
         is_promising = candidates[-1].score > get_best_candidate(candidates).score - _SIGNIFICANT_GAIN
         candidate.insert_layer(candidates[-1], 1.0 if is_promising else _SHORT_SEARCH)
-        fit_count_factor *= 0 if candidates[-1].noise.is_white else 1.0 if is_promising else _SHORT_SEARCH
+        fit_count_factor = 0 if candidates[-1].noise.is_white else 1.0 if is_promising else _SHORT_SEARCH
     if fit_count_factor:
         candidate.run_search(fit_count_factor)
     candidates.append(candidate)

@@ -1,6 +1,7 @@
 """From data files and materials to a model template: the radiation, the media and the side of the beam."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from refl1d_ml.selection.template import Layer, Range, Template
 
 MIN_POINT_COUNT = 20
 _MAX_NEUTRON_CRITICAL_Q = 0.027  # 1/Å; nickel has 0.022, and X-rays on silicon 0.032
+_SPIN_SUFFIXES = ("u", "d"), ("uu", "dd"), ("up", "down"), ("up", "dn"), ("p", "m"), ("pp", "mm")
 
 type MaterialName = str | float
 
@@ -56,6 +58,17 @@ def derive_specification(
     all_curves = [part for parts in curves for part in parts]
     data_sources = [header.read_data_source(path) for path in paths]
     radiation = _find_radiation(radiation_name, probes, data_sources, all_curves, substrates, assumptions)
+    if (
+        radiation.kind == "neutron"
+        and max(len(substrates), len(ambients)) <= 1
+        and (spins := _pair_spins(paths, probes, file_options))
+    ):
+        assumptions.append(
+            f"{paths[0].name} is assumed to be spin {spins[0]}, and {paths[1].name} spin {spins[1]}. "
+            "Give spin= to state them."
+        )
+        file_options = [options | {"spin": spin} for options, spin in zip(file_options, spins, strict=True)]
+        probes = [load(path, **options) for path, options in zip(paths, file_options, strict=True)]
     stacks, is_stated_reversed = zip(*(_read_stack(item, radiation, assumptions) for item in data_sources), strict=True)
     media = {
         "substrate": _find_media("substrate", substrates, [stack[:1] for stack in stacks], radiation, assumptions),
@@ -91,6 +104,17 @@ def derive_specification(
     return SampleSpecification(
         template, radiation, stated, has_oxide, None if ambient.is_gas else ambient, tuple(dict.fromkeys(assumptions))
     )
+
+
+def _pair_spins(paths: Sequence[Path], probes: Sequence[Any], options: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The states of two files that state none, and whose names differ only in a usual spin suffix. Otherwise empty."""
+    matches = [match for path in paths if (match := re.fullmatch(r"(.*[-_. ])([a-z+]+)", path.stem.lower()))]
+    if len(matches) != len(paths) or any(probe.polarized for probe in probes) or "spin" in options[0]:
+        return []
+    prefixes, suffixes = zip(*(match.groups() for match in matches), strict=True)
+    if len(set(prefixes)) == 1 and (suffixes in _SPIN_SUFFIXES or suffixes[::-1] in _SPIN_SUFFIXES):
+        return ["up", "down"] if suffixes in _SPIN_SUFFIXES else ["down", "up"]
+    return []
 
 
 def _limit_q_range(path: Path, options: Mapping[str, Any], assumptions: list[str]) -> dict[str, Any]:

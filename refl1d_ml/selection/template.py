@@ -17,6 +17,7 @@ from refl1d_ml.measurements.instrument import with_instrument
 from refl1d_ml.measurements.load import load
 from refl1d_ml.measurements.log_experiment import LogExperiment
 
+NATIVE_OXIDE, TAIL, BUFFER, CAP = "native oxide", "diffuse tail", "buffer", "cap"  # names of layers
 _DOCSTRING = '''"""Written by refl1d-ml fit. Lengths are in Å, and SLDs in 1e-6/Å².
 
 To fit it again: refl1d model.py --fit=ml --batch --export=results
@@ -95,6 +96,9 @@ class Template:
     layer_count: int = 0  # of the unknown layers, above those
     top_layers: Sequence[Layer] = ()  # above the unknown layers
     overrides: Mapping[str, Range | float | None] = field(default_factory=dict)  # by name; None omits a term
+
+    def has_layer(self, name: str) -> bool:
+        return any(layer.name == name for layer in self.list_layers())
 
     def list_layers(self) -> list[Layer]:
         free_layers = (Layer(f"layer {index + 1}", self.free_layer.quantities) for index in range(self.layer_count))
