@@ -13,7 +13,7 @@ from scipy.optimize import minimize
 import refl1d_ml
 from refl1d_ml.fitting.driver import FitCallbacks
 from refl1d_ml.forward.parameter_space import ParameterSpace
-from refl1d_ml.optimize import termination
+from refl1d_ml.optimize import multistart
 
 
 def randomize_parameters(problem, seed=0):
@@ -216,7 +216,7 @@ def make_misspecified_problem():
 
 
 def test_exhausted_budget_gives_status_unsettled_and_no_training(monkeypatch, registry_home):
-    monkeypatch.setattr(termination, "MAX_OPERATIONS", 1)
+    monkeypatch.setattr(multistart, "MAX_POPULATION_OPERATIONS", 1)
     result = refl1d_ml.fit(make_misspecified_problem(), net="none", seed=0)
     assert result.status == "unsettled" == result.diagnostics[0].code
     assert "refl1d-ml train" in result.message and not registry_home.exists()

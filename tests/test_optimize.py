@@ -2,6 +2,8 @@
 
 import signal
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -20,7 +22,6 @@ from refl1d_ml.optimize.continuation import RANDOM_START_SCHEDULES, Continuation
 from refl1d_ml.optimize.levenberg_marquardt import make_refinement_stages, minimize_batch
 from refl1d_ml.optimize.population import Population
 from refl1d_ml.optimize.residual_statistics import ResidualStatistics
-from refl1d_ml.optimize.termination import NETWORK_START_CONFIG, RANDOM_START_CONFIG
 
 NOISE = ResidualStatistics(chisq=1.0, misfit=1.0, misfit_std=0.1)
 
@@ -118,6 +119,17 @@ def test_probe_residuals_follow_oversampling(name):
     np.testing.assert_allclose(actual, evaluator.compute_reference_residuals(), atol=0.01)
 
 
+def make_population(parameter_count, statistics, hit_count, last_improvement=0, cost=100.0, **options):
+    """After `hit_count` starts have reached `cost`, and mutations have filled the count to `last_improvement`."""
+    evaluator = SimpleNamespace(space=SimpleNamespace(parameter_count=parameter_count, coordinate_count=1))
+    population = Population(evaluator, **{"fringe_count": 0, "is_guided": False} | options)
+    batches = [(last_improvement - 1, 9 * cost, 0), (1, cost, 0)] if last_improvement else []
+    with patch.object(ResidualStatistics, "from_point", return_value=statistics):
+        for count, batch_cost, independent_count in [*batches, (hit_count, cost, hit_count)]:
+            population.add_minima(np.zeros((count, 1)), np.full(count, batch_cost), independent_count, 0)
+    return population
+
+
 @pytest.mark.parametrize(
     ("fringe_count", "misfit", "hit_count", "last_improvement", "expected"),
     [
@@ -131,17 +143,16 @@ def test_probe_residuals_follow_oversampling(name):
     ],
 )
 def test_required_fit_count(fringe_count, misfit, hit_count, last_improvement, expected):
-    statistics = replace(NOISE, misfit=misfit)
-    assert (
-        RANDOM_START_CONFIG.get_required_fit_count(10, fringe_count, statistics, hit_count, last_improvement)
-        == expected
+    population = make_population(
+        10, replace(NOISE, misfit=misfit), hit_count, last_improvement, fringe_count=fringe_count
     )
+    assert population.required_fit_count == expected
 
 
-def test_misfit_or_wide_ranges_lengthen_a_search_with_the_general_network():
-    counts = [NETWORK_START_CONFIG.get_required_fit_count(20, 0, replace(NOISE, misfit=m), 99, 0) for m in (1.1, 1.2)]
-    assert counts[0] < 30 and counts[1] == 3 * 25
-    assert NETWORK_START_CONFIG.get_required_fit_count(20, 0, NOISE, 99, 0, has_wide_ranges=True) == 3 * 25
+@pytest.mark.parametrize(("misfit", "has_wide_ranges", "expected"), [(1, False, 25), (1.2, False, 75), (1, True, 75)])
+def test_misfit_or_wide_ranges_lengthen_a_search_with_the_general_network(misfit, has_wide_ranges, expected):
+    population = make_population(20, replace(NOISE, misfit=misfit), 99, is_guided=True, has_wide_ranges=has_wide_ranges)
+    assert population.required_fit_count == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +163,7 @@ def test_repeated_fits_to_the_noise_end_a_search_only_with_many_parameters(param
     residuals = np.random.default_rng(1).standard_normal(500)
     residuals *= scale * np.sqrt((500 - parameter_count) / (residuals @ residuals))
     statistics = ResidualStatistics.from_residuals(residuals, parameter_count)
-    count = RANDOM_START_CONFIG.get_required_fit_count(parameter_count, 0, statistics, hit_count, 50)
+    count = make_population(parameter_count, statistics, hit_count, 50).required_fit_count
     assert count == pytest.approx(expected, rel=0.05)
 
 
@@ -164,7 +175,7 @@ def test_correlated_residuals_are_not_noise_at_any_scale():
 
 def test_population_needs_a_second_hit_to_confirm_a_misfit():
     evaluator = build_evaluator(make_film_problem())
-    population, points = Population(evaluator, 0, RANDOM_START_CONFIG), np.tile(evaluator.space.get_bounds()[1], (3, 1))
+    population, points = Population(evaluator, 0, is_guided=False), np.tile(evaluator.space.get_bounds()[1], (3, 1))
     population.add_minima(points, np.array([100.0, 200.0, 100.0]), independent_count=2, correlated_count=0)
     assert population.hit_count == 1 and not population.has_converged
     population.add_minima(points, np.array([100.1, 300.0, 300.0]), independent_count=2, correlated_count=0)
@@ -181,6 +192,27 @@ class ConstantGenerator:
         return np.tile(self.point, (count, 1))
 
 
+@pytest.mark.parametrize(
+    ("misfit", "has_interchangeable_layers", "costs"),
+    [
+        (2, False, [100]),
+        (2, True, [100, 120]),
+        (20, False, [100, 100, 100]),
+        (20, False, [100, 100, 120, 90, 90]),  # the general network's population is no evidence
+        (20, False, [100, 100, 101.4, 100]),  # 101.4 is another minimum
+    ],
+)
+def test_search_runs_populations_until_enough_of_them_agree(misfit, has_interchangeable_layers, costs):
+    search = multistart.MultistartSearch(build_evaluator(make_film_problem()), np.random.default_rng(0))
+    search.mutations.has_wide_ranges, search.mutations.has_interchangeable_layers = False, has_interchangeable_layers
+    remaining_costs, statistics = list(costs), replace(NOISE, misfit=misfit)
+    search._run_population = lambda _, generators: make_population(
+        1, statistics, 999, cost=float(remaining_costs.pop(0)), is_guided=bool(generators)
+    )
+    assert search.run(search.points, [ConstantGenerator(None)])
+    assert not remaining_costs
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_network_that_is_sure_of_a_wrong_minimum_does_not_settle_there(seed):
     sample, truth = make_film(), SLD("Si", rho=2.07)(0, 3) | SLD("a", rho=6)(18, 2) | SLD("b", rho=1)(900, 30) | air
@@ -190,7 +222,7 @@ def test_network_that_is_sure_of_a_wrong_minimum_does_not_settle_there(seed):
     evaluator = build_evaluator(FitProblem(Experiment(sample=sample, probe=simulate_probe(truth))))
     unguided, guided = (multistart.MultistartSearch(evaluator, np.random.default_rng(seed)) for _ in range(2))
     unguided.run(evaluator.space.get_center()[None])
-    wrong_point = unguided.get_distinct_points(2)[1]
+    wrong_point = unguided.archive.get_distinct_minima(2)[1]
     assert guided.run(wrong_point[None], [ConstantGenerator(wrong_point)])
     assert guided.costs[0] < 1.005 * unguided.costs[0] and guided.fit_count > unguided.fit_count / 2
 

@@ -83,7 +83,7 @@ def _fit_with_shift(
     search: MultistartSearch, best: Minimum, cost: float, seeder: Seeder | None
 ) -> tuple[FloatArray, float]:
     evaluator, bounds = search.evaluator, search.evaluator.space.get_bounds(MAX_Q_SHIFT)
-    starts = np.vstack([best.point, search.get_distinct_points(TRIED_MINIMUM_COUNT)[1:]])
+    starts = np.vstack([best.point, search.archive.get_distinct_minima(TRIED_MINIMUM_COUNT)[1:]])
     if seeder and seeder.q_shift_scan:
         starts = np.vstack([starts, seeder.generate_starts(2, search.rng)])
     stage = SolverStage(best.transform, max_steps=15, tolerance=1e-3, damping=0.1)

@@ -20,6 +20,7 @@ from refl1d_ml.optimize.block_solver import (
     minimize_locals,
 )
 from refl1d_ml.optimize.defect_correction import evaluate_reference, project_to_feasible
+from refl1d_ml.optimize.minima_archive import get_cost_tolerance
 from refl1d_ml.optimize.multistart import MultistartSearch, StartGenerator
 
 CANDIDATE_COUNT = 6  # Starting values of the shared parameters.
@@ -45,11 +46,6 @@ class SeparateFit:
     minima: FloatArray  # (minimum, coordinate): the best one, and those that fit about as well
     variance: float  # The square of its error scale.
     has_settled: bool
-
-    @property
-    def cost_tolerance(self) -> float:
-        """The difference in cost below which two of this curve's minima count as one."""
-        return 0.5 + 3e-3 * abs(self.block.cost)
 
     def compute_p_value(self, block: SubproblemState) -> float:
         """The probability of `block`'s cost, or a higher one, if the true values of the shared parameters are its."""
@@ -181,10 +177,11 @@ def _search_locals(
     results = []
     for index, found in enumerate(minimize_locals(blocks, shared, starts, should_stop)):
         fit, block, _ = items[index]
-        if found.cost > block.cost + fit.cost_tolerance:  # The search has missed a known minimum.
+        tolerance = get_cost_tolerance(fit.block.cost)
+        if found.cost > block.cost + tolerance:  # The search has missed a known minimum.
             is_confirmed = fit.has_settled and fit.compute_p_value(block) > SIGNIFICANCE
         else:
-            is_confirmed = has_settled[index] or found.cost > block.cost - fit.cost_tolerance
+            is_confirmed = has_settled[index] or found.cost > block.cost - tolerance
         results.append((found if found.cost < block.cost else block, is_confirmed, searches[index].fit_count))
     return results
 

@@ -8,6 +8,11 @@ from refl1d_ml.arrays import FloatArray
 COST_ATOL, COST_RTOL = 0.5, 3e-3
 
 
+def get_cost_tolerance(cost: float) -> float:
+    """The difference from `cost` below which two minima count as the same one."""
+    return COST_ATOL + COST_RTOL * abs(cost)
+
+
 class MinimaArchive:
     """`points` (minimum, coordinate) and `costs` (minimum,), the best first."""
 
@@ -35,7 +40,7 @@ class MinimaArchive:
         self.points, self.costs = self.points[:0], self.costs[:0]
         self.add_minima(points, costs)
 
-    def get_distinct_minima(self, max_count: int) -> FloatArray:
+    def get_distinct_minima(self, max_count: int, cost_tolerance: float | None = None) -> FloatArray:
         """The best points of distinct cost, since equal costs usually mean one minimum."""
-        levels = (self.costs - self.costs[0]) // (COST_ATOL + COST_RTOL * abs(self.costs[0]))
+        levels = (self.costs - self.costs[0]) // (cost_tolerance or get_cost_tolerance(self.costs[0]))
         return self.points[np.unique(levels, return_index=True)[1][:max_count]]

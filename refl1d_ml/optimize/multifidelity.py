@@ -11,7 +11,7 @@ import numpy as np
 
 from refl1d_ml.arrays import FloatArray
 from refl1d_ml.forward.low_fidelity import LowFidelityModel
-from refl1d_ml.optimize import continuation, termination
+from refl1d_ml.optimize import continuation
 from refl1d_ml.optimize.distinct_minima import filter_by_barrier
 from refl1d_ml.optimize.multistart import MultistartSearch, StartGenerator
 from refl1d_ml.optimize.mutations import MutationOperators
@@ -80,9 +80,7 @@ class MultifidelitySearch:
         """Whether accurate local fits that do not depend on the model agree with its best minimum."""
         search, error, statistics = self._search, self._model.error, self._statistics
         # A severe misfit has many minima of similar cost, which only a nearly exact model can rank.
-        if not error < (
-            SMALL_ERROR if termination.has_severe_misfit(statistics, has_wide_ranges=False) else LARGE_ERROR
-        ):
+        if not error < (SMALL_ERROR if statistics.has_severe_misfit(has_wide_ranges=False) else LARGE_ERROR):
             return False
         best_cost, rng, hidden_indices = search.costs[0], search.rng, self._model.hidden_indices
         # An override that drops or reweights residuals may exist to ignore the very data that the model fails to fit.

@@ -21,6 +21,7 @@ from refl1d_ml.optimize.block_solver import JointMinimum, SubproblemState, minim
 from refl1d_ml.optimize.defect_correction import Minimum, apply_defect_correction, evaluate_reference
 from refl1d_ml.optimize.distinct_minima import CONFIDENCE, MAX_SOLUTIONS, filter_by_barrier, find_distinct_minima
 from refl1d_ml.optimize.levenberg_marquardt import make_refinement_stages, minimize_batch
+from refl1d_ml.optimize.minima_archive import get_cost_tolerance
 from refl1d_ml.optimize.multistart import MultistartSearch
 from refl1d_ml.optimize.refinement import refine_search
 
@@ -65,8 +66,9 @@ class PartitionedSearch(MultistartSearch):
         return has_settled
 
     def _set_archive(self, points: list[FloatArray]) -> None:
-        self.points = np.array(points)
-        self.costs = self.evaluator.compute_cost(self.points, constrained=False)
+        # In the reference's order, which the kernel's costs may not have.
+        self.archive.points = np.array(points)
+        self.archive.costs = self.evaluator.compute_cost(self.points, constrained=False)
         self._on_archive_change()
 
     def _join(self, blocks: list[SubproblemState]) -> FloatArray:
@@ -116,7 +118,7 @@ class PartitionedSearch(MultistartSearch):
             blocks = [best.blocks[index] for index in indices]
             found = self._search_subset(indices, best, find_generators)
             expected = minimize_blocks(blocks, best.shared, self.should_stop)
-            tolerance = 0.5 + 3e-3 * abs(expected.cost)
+            tolerance = get_cost_tolerance(expected.cost)
             if abs(found.cost - expected.cost) < tolerance:
                 return True
             if found.cost < expected.cost and abs(joint.add_minimum(found.shared).cost - best.cost) < tolerance:

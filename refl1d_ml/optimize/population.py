@@ -1,61 +1,67 @@
-"""One independent run within a search: its best minima, and whether the lowest has been confirmed."""
+"""One independent run within a search, and its termination rule.
+
+For P parameters, a population runs max(m × max(a P, b P² / hit count), 2.5 × fit count at the last improvement) local
+fits, where a grows with the fringe count and m with the misfit. Repeated hits only lower the count to the floor a P,
+because a wide wrong basin is also hit repeatedly. The exception is a model with so many parameters that unrelated
+starts fit to the noise.
+"""
+
+import math
 
 import numpy as np
 
 from refl1d_ml.arrays import FloatArray
 from refl1d_ml.forward.evaluator import Evaluator
+from refl1d_ml.optimize.minima_archive import MinimaArchive
 from refl1d_ml.optimize.residual_statistics import ResidualStatistics
-from refl1d_ml.optimize.termination import STAGNATION_FACTOR, SearchConfig
 
-MAX_PARENTS = 16
+FITS_PER_PARAMETER, FITS_PER_SQUARED_PARAMETER = 8, 5  # a and b, for random starts
+# The floor guards against narrow basins that random starts rarely enter. The general network aims at those, so it
+# divides the count by this. A misfit or wide ranges, in which it is less reliable, make m at least the second value.
+NETWORK_GAIN, MIN_UNRELIABLE_NETWORK_FACTOR = 6.4, 3
+MIN_FIT_COUNT = 16
+REFERENCE_FRINGE_COUNT, MAX_FRINGE_FACTOR = 50, 8  # above this many possible fringe orders, a grows in proportion
+STAGNATION_FACTOR = 2.5
+DEGENERATE_HIT_COUNT = 8  # of equivalent minima, which replace the floor
 MAX_CORRELATED_HITS = 4  # from a network with one point estimate, which can be confidently wrong
 MAX_NONFINITE_FITS = 256  # before a model whose cost is nowhere finite is abandoned
+MAX_ARCHIVE_SIZE, MAX_PARENTS = 256, 16
 
 
 class Population:
     def __init__(
-        self, evaluator: Evaluator, fringe_count: float, config: SearchConfig, has_wide_ranges: bool = False
+        self, evaluator: Evaluator, fringe_count: float, is_guided: bool, has_wide_ranges: bool = False
     ) -> None:
-        self._has_wide_ranges = has_wide_ranges
-        self._evaluator, self._fringe_count, self.config = evaluator, fringe_count, config
-        self.parents: FloatArray = np.empty((0, evaluator.space.coordinate_count))  # the best first
-        self._costs: FloatArray = np.empty(0)
+        """`is_guided` says that the general network supplies starts."""
+        self._evaluator, self.is_guided, self._has_wide_ranges = evaluator, is_guided, has_wide_ranges
+        self._fringe_factor = min(max(fringe_count / REFERENCE_FRINGE_COUNT, 1), MAX_FRINGE_FACTOR)
+        self.gain = NETWORK_GAIN if is_guided else 1
+        self.archive = MinimaArchive(evaluator.space.coordinate_count, MAX_ARCHIVE_SIZE)
         self.statistics: ResidualStatistics | None = None  # at the best minimum
         self.fit_count = 0
         self._last_improvement = 0
         self._independent_costs, self._correlated_costs = np.empty(0), np.empty(0)
 
     @property
-    def best_cost(self) -> float:
-        return float(self._costs[0]) if len(self._costs) else np.inf
-
-    @property
     def cost_tolerance(self) -> float:
-        return self.statistics.get_cost_tolerance(self.best_cost) if self.statistics else 0.0
+        return self.statistics.get_cost_tolerance(self.archive.best_cost) if self.statistics else 0.0
 
     def add_minima(self, points: FloatArray, costs: FloatArray, independent_count: int, correlated_count: int) -> None:
         """Add the results of a batch whose starts were independent, then correlated, and then mutations."""
         self.fit_count += len(points)
         self._independent_costs = np.append(self._independent_costs, costs[:independent_count])
         self._correlated_costs = np.append(self._correlated_costs, costs[independent_count:][:correlated_count])
-        if costs.min() < self.best_cost - self.cost_tolerance:
+        if costs.min() < self.archive.best_cost - self.cost_tolerance:
             self._last_improvement = self.fit_count if self.statistics else 0
             self.statistics = ResidualStatistics.from_point(self._evaluator, points[np.argmin(costs)])
-        if self.statistics is None:
-            return
-        # Points of nearly equal cost are usually the same minimum.
-        points, costs = np.vstack([self.parents, points]), np.append(self._costs, costs)
-        order = np.argsort(costs, kind="stable").tolist()
-        selected: list[int] = []
-        threshold = -np.inf
-        for index, cost in zip(order, costs[order].tolist(), strict=True):
-            if len(selected) < MAX_PARENTS and threshold < cost < np.inf:
-                selected.append(index)
-                threshold = cost + 2 * self.statistics.get_cost_tolerance(cost)
-        self.parents, self._costs = points[selected], costs[selected]
+        self.archive.add_minima(points[is_finite := np.isfinite(costs)], costs[is_finite])
+
+    def get_parents(self) -> FloatArray:
+        """(minimum, coordinate), for mutations."""
+        return self.archive.get_distinct_minima(MAX_PARENTS, 2 * self.cost_tolerance)
 
     def _count_hits(self, costs: FloatArray) -> int:
-        return int(np.sum(costs < self.best_cost + self.cost_tolerance))
+        return int(np.sum(costs < self.archive.best_cost + self.cost_tolerance))
 
     @property
     def hit_count(self) -> int:
@@ -70,17 +76,20 @@ class Population:
 
     @property
     def required_fit_count(self) -> float:
-        if self.statistics is None:
+        if (statistics := self.statistics) is None:
             return MAX_NONFINITE_FITS
+        stagnation_count = STAGNATION_FACTOR * self._last_improvement
+        if statistics.is_degenerate and self.hit_count >= DEGENERATE_HIT_COUNT:
+            return stagnation_count
+        factor = 1 + min(math.log2(max(statistics.misfit, 1.0)), 8) / 2
+        if self.is_guided and (statistics.suggests_misfit or self._has_wide_ranges):
+            factor = max(factor, MIN_UNRELIABLE_NETWORK_FACTOR)
         parameter_count = self._evaluator.space.parameter_count
-        return self.config.get_required_fit_count(
-            parameter_count,
-            self._fringe_count,
-            self.statistics,
-            self.hit_count,
-            self._last_improvement,
-            self._has_wide_ranges,
+        count = parameter_count * max(
+            FITS_PER_PARAMETER * self._fringe_factor,
+            FITS_PER_SQUARED_PARAMETER * parameter_count / max(self.hit_count, 1),
         )
+        return max(factor * max(count / self.gain, MIN_FIT_COUNT), stagnation_count)
 
     @property
     def has_converged(self) -> bool:

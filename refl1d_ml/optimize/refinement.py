@@ -22,7 +22,7 @@ REFERENCE_THRESHOLD = 1.0
 def measure_defect(search: MultistartSearch) -> float:
     """The largest squared defect at the best minima, relative to the larger of χ² and its expected value."""
     evaluator = search.evaluator
-    points = search.get_distinct_points(1 if evaluator.is_exact else CHECKED_MINIMUM_COUNT)
+    points = search.archive.get_distinct_minima(1 if evaluator.is_exact else CHECKED_MINIMUM_COUNT)
     minima = [search.evaluate_reference(point) for point in points]
     ratios = (
         get_squared_defect(evaluator, minimum) / max(2 * cost, len(evaluator.data))

@@ -17,8 +17,10 @@ from refl1d_ml.arrays import FloatArray
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.parameter_space import UNIFORM_PRECISION
 from refl1d_ml.forward.residual_transform import ResidualTransform
+from refl1d_ml.optimize.minima_archive import COST_ATOL, COST_RTOL
 
 MAX_IDENTIFIABLE_PARAMETERS = 48  # beyond it, a model that fits to the noise has countless minima that do so
+SEVERE_MISFIT, WIDE_RANGE_MISFIT = 8.0, 1.4
 SMOOTH_FRACTIONS = (1 / 8, 1 / 3)  # of a data set's cosine modes: the low-frequency bands that are tested
 _NAN_RESIDUAL = 100.0
 _CORRELATION_SIGMAS = 3.0
@@ -71,11 +73,15 @@ class ResidualStatistics:
         """Whether lower minima can be expected to differ from this one only in how they fit the noise."""
         return self.excess_parameter_count > 0 and self.is_noise and not self.suggests_misfit
 
+    def has_severe_misfit(self, has_wide_ranges: bool) -> bool:
+        """Whether the model misfits badly, or misfits with wide ranges. Its best minimum is then often a rare one."""
+        return self.suggests_misfit and self.misfit > (WIDE_RANGE_MISFIT if has_wide_ranges else SEVERE_MISFIT)
+
     def get_cost_tolerance(self, cost: float) -> float:
         """The difference in cost below which two local fits count as the same minimum."""
         # Within one basin, the posterior's cost has a standard deviation of √(parameter count / 2).
-        scatter = 0.5 + math.sqrt(self.excess_parameter_count / 2) * self.is_degenerate
-        return min(self.chisq, 1.0) * scatter + 3e-3 * abs(cost) * math.isfinite(self.misfit_std) + 1e-6
+        scatter = COST_ATOL + math.sqrt(self.excess_parameter_count / 2) * self.is_degenerate
+        return min(self.chisq, 1.0) * scatter + COST_RTOL * abs(cost) * math.isfinite(self.misfit_std) + 1e-6
 
 
 @dataclass(frozen=True)
