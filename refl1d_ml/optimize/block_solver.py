@@ -14,12 +14,12 @@ from scipy.optimize import minimize
 
 from refl1d_ml.arrays import FloatArray
 from refl1d_ml.forward.evaluator import Evaluator
-from refl1d_ml.forward.local_fits import SolverStage, StopCallback
+from refl1d_ml.forward.local_fits import StopCallback
 from refl1d_ml.forward.partitioned_evaluator import PartitionedEvaluator, symmetrize
 from refl1d_ml.forward.residual_transform import ResidualTransform
 from refl1d_ml.forward.subproblem import Subproblem, map_evaluators
 from refl1d_ml.optimize.defect_correction import Minimum
-from refl1d_ml.optimize.levenberg_marquardt import minimize_batch
+from refl1d_ml.optimize.levenberg_marquardt import StagePreset, minimize_batch
 
 MAX_STEPS = 40
 COST_TOLERANCE = 5e-5  # The predicted reduction that ends the iteration, for one curve with χ² of 1.
@@ -92,7 +92,7 @@ def minimize_locals(
 
     def find_minimum(index: int) -> SubproblemState:
         block = blocks[index]
-        stage = SolverStage(block.transform, max_steps=60, tolerance=1e-6, damping=0.01)
+        stage = StagePreset.SUBPROBLEM.make_stage(block.transform)
         bounds = block.part.get_local_bounds(shared)
         points, costs = minimize_batch(block.evaluator, starts[index], [stage], bounds, should_stop)
         costs = np.fmin(costs, np.inf)  # Replaces NaN.

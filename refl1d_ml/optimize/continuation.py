@@ -9,8 +9,8 @@ import numpy as np
 
 from refl1d_ml.arrays import BoolArray
 from refl1d_ml.forward.evaluator import Evaluator
-from refl1d_ml.forward.local_fits import SolverStage
 from refl1d_ml.forward.residual_transform import ResidualTransform
+from refl1d_ml.optimize.levenberg_marquardt import StagePreset
 
 ERROR_FLOOR = 0.1  # in ln R: keeps the precise points near the critical edge from outweighing the fringes
 Q_CUTOFF_EXPONENT = 10
@@ -47,11 +47,11 @@ class ContinuationSchedules:
     """The solver stages that all schedules select from. The last has the exact residuals."""
 
     def __init__(self, evaluator: Evaluator) -> None:
-        self.stages = [SolverStage(evaluator.residual_transform, max_steps=30, tolerance=2e-3, damping=0.1)]
+        self.stages = [StagePreset.SEARCH.make_stage(evaluator.residual_transform)]
         if evaluator.datasets:
             self.stages[:0] = [
-                *(SolverStage(make_log_transform(evaluator, cutoff), 7, 3e-2) for cutoff in Q_CUTOFF_FRACTIONS),
-                SolverStage(make_log_transform(evaluator), max_steps=12, tolerance=2e-2),
+                *(StagePreset.LOW_Q.make_stage(make_log_transform(evaluator, cutoff)) for cutoff in Q_CUTOFF_FRACTIONS),
+                StagePreset.FULL_RANGE.make_stage(make_log_transform(evaluator)),
             ]
 
     def get_stage_mask(self, schedules: ScheduleSequence, count: int) -> BoolArray:

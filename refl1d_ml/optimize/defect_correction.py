@@ -9,15 +9,14 @@ import numpy as np
 from refl1d_ml.arrays import FloatArray
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.factory import accelerate_reference, build_reference_evaluator
-from refl1d_ml.forward.local_fits import SolverStage, StopCallback
+from refl1d_ml.forward.local_fits import StopCallback
 from refl1d_ml.forward.residual_transform import ResidualTransform
-from refl1d_ml.optimize.levenberg_marquardt import make_refinement_stages, minimize_batch
+from refl1d_ml.optimize.levenberg_marquardt import StagePreset, make_refinement_stages, minimize_batch
 from refl1d_ml.optimize.residual_statistics import ResidualStatistics
 
 MAX_CORRECTIONS = 8
 FEASIBILITY_MARGIN = 1e-10  # of the ranges
 DEFECT_TOLERANCE = 1e-3  # the squared norm of the defect, as a fraction of the cost
-MAX_REFERENCE_STEPS = 8
 MAX_REFERENCE_DATA = 5000  # refl1d's convolution is quadratic in the number of points
 RANDOM_TRIALS_PER_PARAMETER = 15
 STAGNANT_TRIALS_PER_PARAMETER = 4
@@ -121,7 +120,7 @@ def refine_on_reference(
     if _measure_cost_error(evaluator, best, axes, rng, should_stop) < max_error:
         return best
     reference = build_reference_evaluator(evaluator)
-    stage = SolverStage(reference.residual_transform, MAX_REFERENCE_STEPS, tolerance=1e-3, damping=0.01)
+    stage = StagePreset.REFERENCE.make_stage(reference.residual_transform)
     (point,), _ = minimize_batch(reference, best.point[None], [stage], evaluator.space.get_bounds(), should_stop)
     return select_best(best, evaluate_reference(evaluator, point))
 

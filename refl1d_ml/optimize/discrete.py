@@ -6,9 +6,9 @@ import numpy as np
 
 from refl1d_ml.arrays import FloatArray
 from refl1d_ml.forward.evaluator import Evaluator
-from refl1d_ml.forward.local_fits import SolverStage, StopCallback
+from refl1d_ml.forward.local_fits import StopCallback
 from refl1d_ml.forward.residual_transform import ResidualTransform
-from refl1d_ml.optimize.levenberg_marquardt import minimize_batch
+from refl1d_ml.optimize.levenberg_marquardt import StagePreset, minimize_batch
 
 _DISTANCES = np.unique(np.round(np.geomspace(1, 1000, 24)))
 _OFFSETS = np.concatenate([-_DISTANCES[::-1], [0], _DISTANCES])
@@ -24,5 +24,5 @@ def iter_discrete_profiles(
         values[:, index] += _OFFSETS
         low, high = space.limits[:, index]
         starts = space.normalize(values[(low <= values[:, index]) & (values[:, index] <= high)])
-        stage = SolverStage(transform, max_steps=20, tolerance=1e-4, damping=0.1)
+        stage = StagePreset.NEARBY.make_stage(transform)
         yield index, *minimize_batch(evaluator, starts, [stage], space.get_bounds(), should_stop)

@@ -1,6 +1,7 @@
 """Bounded Levenberg-Marquardt minimization of a batch of points."""
 
 from collections.abc import Sequence
+from enum import Enum
 
 import numpy as np
 
@@ -13,9 +14,24 @@ from refl1d_ml.numerics.parallel import map_chunks
 MIN_OPERATIONS_PER_THREAD = 100  # in one step; less does not repay the thread's overhead
 
 
+class StagePreset(Enum):
+    """`max_steps`, `tolerance` and `damping` of a `SolverStage`."""
+
+    LOW_Q = 7, 3e-2, 1.0  # logarithmic residuals below a Q cutoff
+    FULL_RANGE = 12, 2e-2, 1.0  # logarithmic residuals of all data
+    SEARCH = 30, 2e-3, 0.1  # exact residuals, converged enough to rank minima
+    NEARBY = 20, 1e-4, 0.1  # after a change of the model, such as of an integer parameter
+    REFINEMENT = 80, 1e-5, 0.01
+    SUBPROBLEM = 60, 1e-6, 0.01  # the errors of many curves add up in the joint cost
+    REFERENCE = 8, 1e-3, 0.01  # finite differences of refl1d make each step slow
+
+    def make_stage(self, transform: ResidualTransform) -> SolverStage:
+        return SolverStage(transform, *self.value)
+
+
 def make_refinement_stages(transform: ResidualTransform) -> list[SolverStage]:
     """The stages that converge a point that is already near its minimum."""
-    return [SolverStage(transform, max_steps=80, tolerance=1e-5, damping=0.01)]
+    return [StagePreset.REFINEMENT.make_stage(transform)]
 
 
 def minimize_batch(
