@@ -198,6 +198,7 @@ class ConstantGenerator:
         (2, False, [100]),
         (2, True, [100, 120]),
         (20, False, [100, 100, 100]),
+        (20, True, [100, 100, 100, 100]),
         (20, False, [100, 100, 120, 90, 90]),  # the general network's population is no evidence
         (20, False, [100, 100, 101.4, 100]),  # 101.4 is another minimum
     ],

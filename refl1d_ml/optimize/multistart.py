@@ -71,8 +71,8 @@ class MultistartSearch:
         """Search until the best minimum is confirmed or the budget is spent. Returns whether it was confirmed.
 
         A minimum is confirmed if its population has converged, or if two populations reach it. The general network
-        can agree with itself on a wrong minimum, so interchangeable layers need a population without it, and a severe
-        misfit needs two such populations that agree.
+        can agree with itself on a wrong minimum, so interchangeable layers need a population without it. A severe
+        misfit needs two more of those, and counts only the ones that reach the minimum.
         """
         best_cost, is_confirmed, has_severe_misfit = np.inf, False, False
         unguided_costs: list[float] = []
@@ -87,7 +87,7 @@ class MultistartSearch:
             elif cost <= best_cost + tolerance:
                 is_confirmed = True
             unguided_costs += [] if population.is_guided else [cost]
-            required_count = 2 if has_severe_misfit else int(self.mutations.has_interchangeable_layers)
+            required_count = 2 * has_severe_misfit + self.mutations.has_interchangeable_layers
             max_cost = best_cost + tolerance if has_severe_misfit else np.inf
             if is_confirmed and sum(cost <= max_cost for cost in unguided_costs) >= required_count:
                 break
