@@ -221,7 +221,7 @@ class _FitDriver:
         """The search's minima. The first is replaced by any better point that the reference has evaluated."""
         evaluator = self.search.evaluator
         if isinstance(self.search, PartitionedSearch):
-            minima = self.search.minima
+            minima = list(self.search.minima)
         else:
             minima = find_distinct_minima(self.search) if len(self.search.costs) else []
         nllf, point = min(evaluator.best_reference, (self.best_nllf, self.best_point), key=lambda item: item[0])

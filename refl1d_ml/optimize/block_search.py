@@ -20,6 +20,7 @@ from refl1d_ml.optimize.block_solver import (
     minimize_locals,
 )
 from refl1d_ml.optimize.defect_correction import evaluate_reference, project_to_feasible
+from refl1d_ml.optimize.distinct_minima import CONFIDENCE, get_cost_window
 from refl1d_ml.optimize.minima_archive import get_cost_tolerance
 from refl1d_ml.optimize.multistart import MultistartSearch, StartGenerator
 
@@ -92,6 +93,12 @@ class JointSearch:
         minimum, self._is_confirmed[minimum] = self._minimize_with_search(self.fits, shared, self._search_level)
         self.minima = sorted([*self.minima, minimum], key=lambda minimum: minimum.cost)
         return minimum
+
+    def list_other_minima(self, variance: float, confidence: float = CONFIDENCE) -> list[JointMinimum]:
+        """Those within the joint confidence region of the best minimum's shared values."""
+        best, *others = self.minima
+        max_cost = best.cost + get_cost_window(len(best.shared), variance, confidence)
+        return [minimum for minimum in others if minimum.cost < max_cost]
 
     def _add_distinct_minimum(self, shared: FloatArray) -> None:
         if all(_is_distinct(shared, minimum.shared) for minimum in self.minima):

@@ -23,13 +23,18 @@ REFINED_MINIMUM_COUNT = 3  # of an approximate evaluator, whose order the refere
 _PATH_FRACTIONS = np.array([[4]]) / 8, np.array([[1, 2, 3, 5, 6, 7]]).T / 8  # the midpoint separates most pairs
 
 
+def get_cost_window(parameter_count: int, variance: float, confidence: float = CONFIDENCE) -> float:
+    """The increase of the cost at the edge of the joint confidence region."""
+    return float(variance * chdtri(max(parameter_count, 1), 1 - confidence) / 2)
+
+
 def find_distinct_minima(search: MultistartSearch) -> list[Minimum]:
     """Those within the joint confidence region of the best, which is first. The region grows with χ² above 1."""
     evaluator, should_stop, space = search.evaluator, search.should_stop, search.evaluator.space
     if should_stop():
         return [search.evaluate_reference(search.points[0])]
     variance = max(ResidualStatistics.from_point(evaluator, search.points[0]).chisq, 1.0)
-    window = variance * chdtri(space.parameter_count, 1 - CONFIDENCE) / 2
+    window = get_cost_window(space.parameter_count, variance)
     is_near = search.costs < search.costs[0] + (1.2 if evaluator.is_exact else 2) * window
     points, costs = search.points[is_near], search.costs[is_near]
     # Most points lie in the best basin, which its quadratic model shows without further evaluations.

@@ -4,22 +4,20 @@ It searches each part alone, and then the shared values with `JointSearch`. A si
 shared values, so an independent search of a few parts together must confirm them.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import chdtri
 
 from refl1d_ml.arrays import FloatArray
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.factory import build_evaluator
-from refl1d_ml.forward.local_fits import StopCallback
 from refl1d_ml.forward.partitioned_evaluator import PartitionedEvaluator
 from refl1d_ml.forward.subproblem import map_evaluators
 from refl1d_ml.optimize.block_search import GeneratorFinder, JointSearch, SeparateFit, apply_joint_defect_correction
 from refl1d_ml.optimize.block_solver import JointMinimum, SubproblemState, minimize_blocks, minimize_locals
 from refl1d_ml.optimize.defect_correction import Minimum, apply_defect_correction, evaluate_reference
-from refl1d_ml.optimize.distinct_minima import CONFIDENCE, MAX_SOLUTIONS, filter_by_barrier, find_distinct_minima
+from refl1d_ml.optimize.distinct_minima import MAX_SOLUTIONS, filter_by_barrier, find_distinct_minima, get_cost_window
 from refl1d_ml.optimize.levenberg_marquardt import make_refinement_stages, minimize_batch
 from refl1d_ml.optimize.minima_archive import get_cost_tolerance
 from refl1d_ml.optimize.multistart import MultistartSearch
@@ -32,17 +30,7 @@ class PartitionedSearch(MultistartSearch):
     """Its archive has the best minimum and those that fit about as well, which `minima` has on the reference."""
 
     evaluator: PartitionedEvaluator
-
-    def __init__(
-        self,
-        evaluator: PartitionedEvaluator,
-        rng: np.random.Generator,
-        should_stop: StopCallback = lambda: False,
-        on_batch: Callable[[], None] = lambda: None,
-    ) -> None:
-        super().__init__(evaluator, rng, should_stop, on_batch)
-        self.minima: list[Minimum] = []
-        self._on_archive_change = on_batch
+    minima: Sequence[Minimum] = ()
 
     def search_parts(self, starts: FloatArray, find_generators: GeneratorFinder) -> bool:
         """As `run`, with the networks of each part. There must be a start."""
@@ -54,12 +42,12 @@ class PartitionedSearch(MultistartSearch):
         has_settled = self._confirm_shared_values(joint, find_generators) and joint.has_confirmed_blocks
         self.fit_count += joint.fit_count
         best = apply_joint_defect_correction(joint.minima[0], self.should_stop)
-        variance = max(2 * best.cost / max(len(self.evaluator.data) - self.evaluator.space.parameter_count, 1), 1.0)
+        variance = _estimate_variance(self.evaluator, best.cost)
         points = self._find_distinct_points(joint, best, variance)
         if violation_count := int(np.sum(self.evaluator.prior.evaluate(points[:1])[1] < 0)):
             # No part has the constraints between parts, so `best.cost` is a lower bound.
             self.minima = sorted(map(self._enforce_constraints, points), key=lambda minimum: minimum.nllf)
-            has_settled &= self.minima[0].nllf < best.cost + _get_window(violation_count, variance, 0.9999)
+            has_settled &= self.minima[0].nllf < best.cost + get_cost_window(violation_count, variance, 0.9999)
         else:
             self.minima = sorted(map(self.evaluate_reference, points), key=lambda minimum: minimum.nllf)
         self._set_archive([minimum.point for minimum in self.minima])
@@ -69,7 +57,7 @@ class PartitionedSearch(MultistartSearch):
         # In the reference's order, which the kernel's costs may not have.
         self.archive.points = np.array(points)
         self.archive.costs = self.evaluator.compute_cost(self.points, constrained=False)
-        self._on_archive_change()
+        self._on_batch()
 
     def _join(self, blocks: list[SubproblemState]) -> FloatArray:
         point = self.evaluator.space.get_center()
@@ -96,7 +84,7 @@ class PartitionedSearch(MultistartSearch):
             evaluator, first_start = search.evaluator, part_starts[index][0]
             minima = find_distinct_minima(search) if len(search.costs) else [evaluate_reference(evaluator, first_start)]
             block = SubproblemState.from_minimum(replace(part, evaluator=evaluator), minima[0])
-            variance = max(2 * block.cost / max(len(evaluator.data) - evaluator.space.parameter_count, 1), 1.0)
+            variance = _estimate_variance(evaluator, block.cost)
             fits.append(SeparateFit(block, np.array([minimum.point for minimum in minima]), variance, is_settled))
         self.evaluator.set_part_evaluators([fit.block.evaluator for fit in fits])
         return fits
@@ -141,15 +129,15 @@ class PartitionedSearch(MultistartSearch):
 
     def _find_distinct_points(self, joint: JointSearch, best: JointMinimum, variance: float) -> FloatArray:
         """(minimum, coordinate): `best`, and the minima of about its cost with other shared values or local ones."""
-        point, limit = self._join(best.blocks), joint.minima[0].cost + _get_window(len(best.shared), variance)
-        others = [self._join(minimum.blocks) for minimum in joint.minima[1:] if minimum.cost < limit]
+        point = self._join(best.blocks)
+        others = [self._join(minimum.blocks) for minimum in joint.list_other_minima(variance)]
         points = _select_separated(self.evaluator, point, others, variance)
         for fit, block, indices in zip(joint.fits, best.blocks, self.evaluator.coordinate_indices, strict=True):
             if len(fit.minima) > 1 and len(points) < MAX_SOLUTIONS - 1:
                 minima = minimize_locals(
                     [block] * len(fit.minima), best.shared, list(fit.minima[:, None]), self.should_stop
                 )
-                limit = block.cost + _get_window(len(block.part.local_indices), variance)
+                limit = block.cost + get_cost_window(len(block.part.local_indices), variance)
                 others = [minimum.point for minimum in minima if minimum.cost < limit]
                 for other in _select_separated(block.evaluator, block.point, others, variance):
                     points.append(point.copy())
@@ -185,6 +173,6 @@ def _select_separated(
     return list(filter_by_barrier(evaluator, points, np.maximum(costs, costs[0]), variance)[1:])
 
 
-def _get_window(parameter_count: int, variance: float, confidence: float = CONFIDENCE) -> float:
-    """The increase of the cost at the edge of the joint confidence region."""
-    return float(variance * chdtri(max(parameter_count, 1), 1 - confidence) / 2)
+def _estimate_variance(evaluator: Evaluator, cost: float) -> float:
+    """χ² per degree of freedom, and at least 1."""
+    return max(2 * cost / max(len(evaluator.data) - evaluator.space.parameter_count, 1), 1.0)

@@ -17,7 +17,7 @@ from refl1d_ml.fitting.misfit import diagnose_misfit
 from refl1d_ml.fitting.q_shift import get_fitted_offset
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.optimize.block_search import SIGNIFICANCE, JointSearch, SeparateFit, apply_joint_defect_correction
-from refl1d_ml.optimize.block_solver import JointMinimum, SubproblemState
+from refl1d_ml.optimize.block_solver import SubproblemState
 from refl1d_ml.scripts.separate_fits import SeriesItem, load_separate_fits
 from refl1d_ml.scripts.series_job import (
     STDERR_SUFFIX,
@@ -140,21 +140,20 @@ def _corefine_blocks(
         constraint_count=constraint_count,
         p_value=float(chdtrc(constraint_count, scaled_delta_chisq)) if constraint_count else 1.0,
         disagreeing_files=tuple(items[i][0].path.name for i in np.argsort(-increases / variances) if is_disagreeing[i]),
-        other_solutions=_list_other_solutions(search.minima, first),
+        other_solutions=_list_other_solutions(search, first),
         has_converged=minimum.has_converged,
     )
     arguments = zip(items, estimates, increases.tolist(), is_disagreeing, strict=True)
     return shared_fit, [_format_item(job, shared_fit, *values) for values in arguments]
 
 
-def _list_other_solutions(minima: Sequence[JointMinimum], estimate: Estimate) -> tuple[FloatArray, ...]:
+def _list_other_solutions(search: JointSearch, estimate: Estimate) -> tuple[FloatArray, ...]:
     """The minima that the data do not exclude, and that the uncertainties do not cover."""
-    space, indices = estimate.evaluator.space, minima[0].blocks[0].part.shared_indices
+    space, indices = estimate.evaluator.space, search.fits[0].block.part.shared_indices
     solutions = [estimate.x[indices]]
-    for minimum in minima[1:]:
-        x, excess_cost = space.low[indices] + minimum.shared * space.span[indices], minimum.cost - minima[0].cost
-        is_distinct = all((np.abs(x - other) > 3 * estimate.stderr[indices]).any() for other in solutions)
-        if is_distinct and chdtrc(len(indices), 2 * excess_cost / estimate.error_scale**2) > SIGNIFICANCE:
+    for minimum in search.list_other_minima(estimate.error_scale**2, 1 - SIGNIFICANCE):
+        x = space.low[indices] + minimum.shared * space.span[indices]
+        if all((np.abs(x - other) > 3 * estimate.stderr[indices]).any() for other in solutions):
             solutions.append(x)
     return tuple(solutions[1:])
 
