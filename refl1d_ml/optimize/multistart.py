@@ -36,10 +36,10 @@ MAX_POPULATIONS = 3  # besides those that a severe misfit or interchangeable lay
 class StartGenerator(Protocol):
     @property
     def draws_independent_samples(self) -> bool:
-        """Whether its starts cover all plausible minima, so that each hit counts."""
+        """Whether its starts cover all plausible minima, unlike a point estimate's, so that each hit counts."""
 
     def generate_starts(self, count: int, rng: np.random.Generator) -> FloatArray:
-        """(count, coordinate)"""
+        """(count, coordinate), within the ranges."""
 
 
 class MultistartSearch:

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
 from refl1d_ml.arrays import FloatArray
+from refl1d_ml.optimize.multistart import StartGenerator
 
 
 class QShiftScan(NamedTuple):
@@ -14,8 +13,8 @@ class QShiftScan(NamedTuple):
     costs: FloatArray  # (shift,) the nllf at the prediction for each shift
 
 
-class Seeder(Protocol):
-    """A network applied to the data of one problem."""
+class Seeder(StartGenerator, Protocol):
+    """A network applied to the data of one problem. Each start has the Q shift that it was predicted for."""
 
     @property
     def name(self) -> str:
@@ -28,10 +27,3 @@ class Seeder(Protocol):
     @property
     def q_shift_scan(self) -> QShiftScan | None:
         """Computed on first use. None if the network or the evaluator does not support a Q shift."""
-
-    @property
-    def draws_independent_samples(self) -> bool:
-        """Whether the starting points are independent samples over all plausible minima, not one point estimate's."""
-
-    def generate_starts(self, count: int, rng: np.random.Generator) -> FloatArray:
-        """Starting points (count, coordinate) within the ranges, each with the Q shift that it was predicted for."""

@@ -2,16 +2,18 @@
 
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from bumps.fitproblem import FitProblem
 
 from refl1d_ml.arrays import BoolArray, FloatArray
+from refl1d_ml.compat import get_models
 from refl1d_ml.forward.backends.base import BaseEvaluator
 from refl1d_ml.forward.backends.kernels.binning import BinnedModel
 from refl1d_ml.forward.backends.kernels.grid import Grid
+from refl1d_ml.forward.backends.kernels.passes import compute_beam_outputs
 from refl1d_ml.forward.backends.kernels.runner import KernelRunner
-from refl1d_ml.forward.backends.probe_theory import compute_probe_theory
 from refl1d_ml.forward.backends.secant_fits import run_secant_fits
 from refl1d_ml.forward.datasets import Dataset
 from refl1d_ml.forward.local_fits import LocalFits
@@ -68,7 +70,7 @@ class CpuEvaluator(BaseEvaluator):
 
     def compute_probe_residuals(self, point: FloatArray) -> FloatArray:
         self.problem.setp(self.space.denormalize(point))
-        return self.residual_transform.apply(compute_probe_theory(self.problem, self._tables, point)[None, None])[0, 0]
+        return self.residual_transform.apply(_compute_probe_theory(self.problem, self._tables, point)[None, None])[0, 0]
 
     def run_local_fits(self, fits: LocalFits) -> bool:
         if self.callback_names:
@@ -97,3 +99,29 @@ class CpuEvaluator(BaseEvaluator):
         mask[indices, -1] = ~(lowest_costs > FINISHED_COST_RATIO * np.fmin.reduce(fits.costs) + FINISHED_COST_MARGIN)
         fits.costs[mask[:, -1]] = np.nan
         return mask
+
+
+def _compute_probe_theory(problem: Any, tables: ModelTables, point: FloatArray) -> FloatArray:
+    """(datum,): refl1d's own resolution, applied to the kernels' R at the nodes that the probes have now.
+
+    The problem's parameters must be at `point`, since they move the nodes.
+    """
+    values, tangents = tables.program.run(point[None])
+    signs = [-1 if model.probe.back_reflectivity else 1 for model in get_models(problem)]
+    # Iterating over `problem.models` sets each model's free variables.
+    nodes = [np.unique(sign * model.probe.calc_Q) for sign, model in zip(signs, problem.models, strict=True)]
+    owners = [beam.detectors[0].dataset.model_index for beam in tables.beams]
+    beams = [
+        replace(beam, nodes=nodes[owner] - values[0, beam.shift], slopes=np.zeros(len(nodes[owner])))
+        for beam, owner in zip(tables.beams, owners, strict=True)
+    ]
+    outputs = compute_beam_outputs(tables, beams, values, tangents)
+    theory = np.empty(sum(len(detector.q) for beam in beams for detector in beam.detectors))
+    for model_index, _ in enumerate(problem.models):
+        for beam, owner, curves in zip(beams, owners, outputs, strict=True):
+            for detector in beam.detectors if owner == model_index else ():
+                dataset, reflectivity = detector.dataset, curves[detector.output, :, 0]
+                theory[dataset.data_slice] = dataset.probe.apply_beam(signs[owner] * nodes[owner], reflectivity)[1][
+                    dataset.reference_indices - dataset.reference_indices.min()
+                ]
+    return theory

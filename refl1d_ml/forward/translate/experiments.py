@@ -4,16 +4,17 @@ from typing import Any
 
 import numpy as np
 from bumps.fitproblem import FitProblem
+from refl1d.experiment import Experiment, MixedExperiment
 from refl1d.probe.resolution import FWHM2sigma
 
 from refl1d_ml.arrays import FloatArray
-from refl1d_ml.forward.datasets import Dataset, get_component_experiments, get_probe_array
+from refl1d_ml.compat import COST_METHOD_NAMES
+from refl1d_ml.forward.datasets import Dataset, get_component_experiments, get_component_probes, get_probe_array
 from refl1d_ml.forward.parameter_space import ParameterSpace
 from refl1d_ml.forward.tables import PASS, SLAB, DatasetResponse, ModelTables, QGrid
 from refl1d_ml.forward.tape.recorder import Node, Value
 from refl1d_ml.forward.translate.expressions import DEGREE, ExpressionTranslator, UnsupportedModelError
 from refl1d_ml.forward.translate.layers import SampleTranslator
-from refl1d_ml.forward.translate.overrides import check_no_overrides
 from refl1d_ml.forward.translate.polarization import CROSS_SECTIONS, UP, IncidentStack, Spins, build_incident_stacks
 
 
@@ -79,7 +80,7 @@ class _TableBuilder:
         )
 
     def add_experiment(self, model: Any, datasets: list[Dataset]) -> None:
-        check_no_overrides(model, is_approximate=self.translator.low_fidelity_cores > 0)
+        _check_no_overrides(model, is_approximate=self.translator.low_fidelity_cores > 0)
         translator, probe = self.translator, model.probe
         ratios = [translator(ratio) for ratio in getattr(model, "ratio", [1.0])]
         weighted_stacks: list[tuple[Value, IncidentStack]] = []
@@ -180,3 +181,23 @@ def _get_spins(dataset: Dataset) -> Spins:
 def _compute_slopes(probe: Any) -> FloatArray:
     """(datum,) dQ/dθ in 1/Å per degree."""
     return 4 * np.pi / probe.L * np.cos((probe.T + probe.theta_offset.value) * DEGREE) * DEGREE
+
+
+def _check_no_overrides(model: Any, is_approximate: bool = False) -> None:
+    """Raise UnsupportedModelError unless the experiment and its probes compute their cost as refl1d does.
+
+    The validation at random points can miss a change that affects few of the data, such as a mask. With
+    `is_approximate`, any experiment that has a sample passes.
+    """
+    if not isinstance(model, Experiment | MixedExperiment):
+        raise UnsupportedModelError(f"the type {type(model).__name__}, which is not an Experiment or MixedExperiment")
+    if is_approximate:
+        return
+    if getattr(model, "coherent", False):
+        raise UnsupportedModelError("a MixedExperiment with coherent=True")
+    probes = [probe for _, probe in get_component_probes(model.probe)]
+    for item in (model, *get_component_experiments(model), model.probe, *probes):
+        for name in COST_METHOD_NAMES:
+            module_name = getattr(getattr(item, name, None), "__module__", "")
+            if hasattr(item, name) and not str(module_name).startswith(("refl1d.", "refl1d_ml.")):
+                raise UnsupportedModelError(f"the overridden method {type(item).__name__}.{name}()")
