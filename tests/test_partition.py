@@ -153,7 +153,7 @@ def test_fallback_reason_has_the_model_number_of_the_whole_problem():
 def test_only_sampling_is_limited_by_the_size_of_the_whole_jacobian(monkeypatch):
     monkeypatch.setattr("refl1d_ml.forward.validation.MAX_DERIVATIVES", 10_000)
     problem = build_series(17)
-    assert len(build_partitioned_evaluator(problem).parts) == 17
+    assert len(build_partitioned_evaluator(problem).subproblems) == 17
     with pytest.raises(refl1d_ml.InputError, match="1190 points"):
         refl1d_ml.fit(problem, samples=1000)
 

@@ -112,7 +112,7 @@ class _FitDriver:
             evaluator, np.random.default_rng(settings.seed), self.should_stop, self.report_progress
         )
         self.seeders: list[Seeder] = []
-        self.part_seeders: list[Seeder] = []  # of the first part of a problem with many curves
+        self.subproblem_seeders: list[Seeder] = []  # of the first subproblem of a problem with many curves
         self.notes: list[str] = []
         self.fit_limit = np.inf
         self.send_progress = throttle_messages(callbacks.on_message)
@@ -150,7 +150,7 @@ class _FitDriver:
             try:
                 self.find_networks()
                 if isinstance(evaluator, PartitionedEvaluator):
-                    has_settled = self.search_parts(evaluator, points, max_local_fits)
+                    has_settled = self.search_subproblems(evaluator, points, max_local_fits)
                 else:
                     has_settled = self.search_whole(points, max_local_fits)
                 minima = self.refine_minima()
@@ -174,11 +174,11 @@ class _FitDriver:
         self.search, has_settled = refine_search(self.search, has_settled, self.seeders)
         return has_settled
 
-    def search_parts(self, evaluator: PartitionedEvaluator, points: FloatArray, max_local_fits: float) -> bool:
+    def search_subproblems(self, evaluator: PartitionedEvaluator, points: FloatArray, max_local_fits: float) -> bool:
         rng, net = self.search.rng, self.settings.net
-        self.part_seeders = find_seeders(evaluator.parts[0].evaluator, net)
+        self.subproblem_seeders = find_seeders(evaluator.subproblems[0].evaluator, net)
         self.search = search = PartitionedSearch(evaluator, rng, self.should_stop, self.report_progress)
-        has_settled = search.search_parts(points, lambda part: find_seeders(part, net))
+        has_settled = search.search_subproblems(points, lambda subproblem: find_seeders(subproblem, net))
         if has_settled or self.should_stop() or evaluator.problem.num_models > MAX_JOINT_CURVE_COUNT:
             return has_settled
         whole = build_evaluator(evaluator.problem, self.settings.threads)
@@ -192,7 +192,11 @@ class _FitDriver:
     def assess(self, minima: list[Minimum], status: Status) -> FitResult:
         seeder = self.seeders[0] if self.seeders else None
         result = assess_fit(self.search, minima, status, self.settings, seeder, self.notes, self.send_progress)
-        return replace(result, network=self.part_seeders[0].name) if self.part_seeders and not seeder else result
+        return (
+            replace(result, network=self.subproblem_seeders[0].name)
+            if self.subproblem_seeders and not seeder
+            else result
+        )
 
     def find_networks(self) -> None:
         evaluator, net = self.search.evaluator, self.settings.net

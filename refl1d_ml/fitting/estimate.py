@@ -66,7 +66,7 @@ class Estimate:
     @classmethod
     def from_blocks(cls, blocks: Sequence[SubproblemState], error_scale: float | None) -> list[Self]:
         """Each block's share of the estimate of the joint problem. Integer parameters have no variance."""
-        model, embeddings = _QuadraticModel(blocks, error_scale), [block.part.embedding for block in blocks]
+        model, embeddings = _QuadraticModel(blocks, error_scale), [block.subproblem.embedding for block in blocks]
         shared_gradients = [gradient @ item for gradient, item in zip(model.gradients, embeddings, strict=True)]
         shared_hessians = [item.T @ hessian @ item for hessian, item in zip(model.hessians, embeddings, strict=True)]
         total_gradient, total_hessian = np.sum(shared_gradients, axis=0), np.sum(shared_hessians, axis=0)
@@ -119,10 +119,10 @@ class _BlockRows:
     """(1 + parameter, residual): the residuals of a block's data and of its priors, and their derivatives."""
 
     def __init__(self, block: SubproblemState) -> None:
-        self.part, evaluator, row_count = block.part, block.evaluator, 1 + block.evaluator.space.parameter_count
+        self.part, evaluator, row_count = block.subproblem, block.evaluator, 1 + block.evaluator.space.parameter_count
         rows = evaluator.compute_jacobian(block.point[None], block.transform)[0, :row_count]
         self.data = np.nan_to_num(rows, posinf=0, neginf=0)
-        self.prior = block.compute_prior_rows(block.part.prior_weights)[:row_count]
+        self.prior = block.compute_prior_rows(block.subproblem.prior_weights)[:row_count]
         self.data_slices = [dataset.data_slice for dataset in evaluator.datasets] or [slice(0, len(evaluator.data))]
         self.data_hessian: FloatArray
         self.prior_hessian: FloatArray
@@ -136,7 +136,7 @@ class _QuadraticModel:
     """The terms that each block adds to the gradient and the Hessian, and the inverse of the whole Hessian."""
 
     def __init__(self, blocks: Sequence[SubproblemState], error_scale: float | None) -> None:
-        parts = [block.part for block in blocks]
+        parts = [block.subproblem for block in blocks]
         self.rows = rows = list(map(_BlockRows, blocks))
         if error_scale is None:
             group_count = -(-len(rows) // ERROR_SCALE_GROUP_SIZE)

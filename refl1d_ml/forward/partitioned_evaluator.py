@@ -1,4 +1,4 @@
-"""Evaluates a problem with many curves as the sum of its parts, at a cost that is linear in their number."""
+"""Evaluates a problem with many curves as the sum of its subproblems, at a cost that is linear in their number."""
 
 import re
 from collections.abc import Sequence
@@ -23,21 +23,23 @@ from refl1d_ml.forward.subproblem import Subproblem
 from refl1d_ml.forward.translate.expressions import ExpressionTranslator
 from refl1d_ml.forward.validation import check_problem
 
-MIN_PART_COUNT = 5
-MIN_LOCAL_COUNT = 20  # of all parts
+MIN_SUBPROBLEM_COUNT = 5
+MIN_LOCAL_COUNT = 20  # of all subproblems
 MAX_JOINT_CURVE_COUNT = 16  # up to which one search over all parameters is practical, and has the general network
 NORMAL_EQUATION_BYTES = 1 << 24  # of one batch
 
 
 def build_partitioned_evaluator(problem: Any, threads: int | None = None) -> PartitionedEvaluator | None:
-    """None unless the problem has enough parts, and its cost is the sum of theirs."""
-    if not (is_reflectometry(problem) and problem.num_models >= MIN_PART_COUNT and _has_standard_cost(problem)):
+    """None unless the problem has enough subproblems, and its cost is the sum of theirs."""
+    if not (is_reflectometry(problem) and problem.num_models >= MIN_SUBPROBLEM_COUNT and _has_standard_cost(problem)):
         return None
     check_problem(problem, needs_jacobian=problem.num_models <= MAX_JOINT_CURVE_COUNT)
     partition = Partition(problem)
     shared_count = len(partition.shared_indices)
     is_mostly_local = len(problem.parameters) - shared_count >= max(MIN_LOCAL_COUNT, 2 * shared_count)
-    if len(partition.groups) < MIN_PART_COUNT or not (is_mostly_local or problem.num_models > MAX_JOINT_CURVE_COUNT):
+    if len(partition.groups) < MIN_SUBPROBLEM_COUNT or not (
+        is_mostly_local or problem.num_models > MAX_JOINT_CURVE_COUNT
+    ):
         return None
     space = ParameterSpace.from_problem(problem)
     with preserve_parameter_values(problem):
@@ -83,26 +85,26 @@ def _is_separable(partition: Partition, subproblems: Sequence[FitProblem], space
 
 
 def _renumber_models(message: str, model_indices: Sequence[int]) -> str:
-    """From a part's model numbers to the whole problem's."""
+    """From a subproblem's model numbers to the whole problem's."""
     return re.sub(r"^model (\d+)", lambda match: f"model {model_indices[int(match[1]) - 1] + 1}", message)
 
 
 class PartitionedEvaluator(BaseEvaluator):
-    """Has no `slab_map`: networks and mutations work on its parts."""
+    """Has no `slab_map`: networks and mutations work on its subproblems."""
 
     def __init__(self, partition: Partition, space: ParameterSpace, evaluators: Sequence[Evaluator]) -> None:
         problem, shared_indices = partition.problem, partition.shared_indices
         datasets, (_, prior) = read_datasets(problem), ExpressionTranslator(problem, space).finish()
         super().__init__(problem, space, datasets, datasets[-1].data_slice.stop, prior)
         self.partition = partition
-        self.parts: list[Subproblem] = []
-        self.coordinate_indices: list[IntArray] = []  # of each part, in the whole problem
-        subproblems = [evaluator.problem for evaluator in evaluators]
-        for evaluator, prior_weights in zip(evaluators, compute_prior_weights(subproblems), strict=True):
+        self.subproblems: list[Subproblem] = []
+        self.coordinate_indices: list[IntArray] = []  # of each subproblem, in the whole problem
+        problems = [evaluator.problem for evaluator in evaluators]
+        for evaluator, prior_weights in zip(evaluators, compute_prior_weights(problems), strict=True):
             indices = partition.get_parameter_indices(evaluator.problem)
             shared = np.flatnonzero(np.isin(indices, shared_indices))
             columns = np.searchsorted(shared_indices, indices[shared])
-            self.parts.append(Subproblem(evaluator, shared, columns, len(shared_indices), prior_weights))
+            self.subproblems.append(Subproblem(evaluator, shared, columns, len(shared_indices), prior_weights))
             self.coordinate_indices.append(np.append(indices, space.q_shift_index))
         model_data: list[list[IntArray]] = [[] for _ in get_models(problem)]
         for dataset in datasets:
@@ -111,11 +113,13 @@ class PartitionedEvaluator(BaseEvaluator):
             np.concatenate([indices for index in group for indices in model_data[index]]) for group in partition.groups
         ]
         self._split_transforms: WeakKeyDictionary[ResidualTransform, list[ResidualTransform]] = WeakKeyDictionary()
-        self.set_part_evaluators(evaluators)
+        self.set_subproblem_evaluators(evaluators)
 
-    def set_part_evaluators(self, evaluators: Sequence[Evaluator]) -> None:
+    def set_subproblem_evaluators(self, evaluators: Sequence[Evaluator]) -> None:
         """Evaluators of the same subproblems, such as more accurate ones."""
-        self.parts = [replace(part, evaluator=item) for part, item in zip(self.parts, evaluators, strict=True)]
+        self.subproblems = [
+            replace(subproblem, evaluator=item) for subproblem, item in zip(self.subproblems, evaluators, strict=True)
+        ]
         reasons = (
             _renumber_models(item.fallback_reason, group)
             for item, group in zip(evaluators, self.partition.groups, strict=True)
@@ -140,20 +144,24 @@ class PartitionedEvaluator(BaseEvaluator):
 
     def _compute_theory(self, points: FloatArray) -> FloatArray:
         theory = np.empty((len(points), len(self.data)))
-        for part, coordinates, data in zip(self.parts, self.coordinate_indices, self.data_indices, strict=True):
-            theory[:, data] = part.evaluator.compute_reflectivity(points[:, coordinates])
+        for subproblem, coordinates, data in zip(
+            self.subproblems, self.coordinate_indices, self.data_indices, strict=True
+        ):
+            theory[:, data] = subproblem.evaluator.compute_reflectivity(points[:, coordinates])
         return theory
 
     def _compute_residual_rows(self, points: FloatArray, transform: ResidualTransform, row_count: int) -> FloatArray:
         rows = np.zeros((len(points), row_count, len(self.data)))
-        for part, coordinates, data, part_transform in zip(
-            self.parts, self.coordinate_indices, self.data_indices, self.split_transform(transform), strict=True
+        for subproblem, coordinates, data, local_transform in zip(
+            self.subproblems, self.coordinate_indices, self.data_indices, self.split_transform(transform), strict=True
         ):
             if row_count > 1:
-                part_rows = part.evaluator.compute_jacobian(points[:, coordinates], part_transform)
-                rows[:, np.append(0, 1 + coordinates)[:, None], data] = part_rows
+                local_rows = subproblem.evaluator.compute_jacobian(points[:, coordinates], local_transform)
+                rows[:, np.append(0, 1 + coordinates)[:, None], data] = local_rows
             else:
-                rows[:, 0, data] = [part.evaluator.compute_residuals(x, part_transform) for x in points[:, coordinates]]
+                rows[:, 0, data] = [
+                    subproblem.evaluator.compute_residuals(x, local_transform) for x in points[:, coordinates]
+                ]
         return rows
 
     def _compute_terms(
@@ -161,21 +169,21 @@ class PartitionedEvaluator(BaseEvaluator):
     ) -> tuple[FloatArray, FloatArray]:
         normal = np.zeros((len(points), row_count, row_count))
         prior_rows, slacks = self.prior.evaluate(points, row_count)
-        all_slacks = [slacks]  # A part also has those without which refl1d cannot evaluate it.
-        for part, coordinates, part_transform in zip(
-            self.parts, self.coordinate_indices, self.split_transform(transform), strict=True
+        all_slacks = [slacks]  # A subproblem also has those without which refl1d cannot evaluate it.
+        for subproblem, coordinates, local_transform in zip(
+            self.subproblems, self.coordinate_indices, self.split_transform(transform), strict=True
         ):
-            evaluator, part_points = part.evaluator, points.take(coordinates, axis=1)
+            evaluator, local_points = subproblem.evaluator, points.take(coordinates, axis=1)
             rows = np.append(0, 1 + coordinates)[:row_count]
             if row_count > 1:
-                terms = symmetrize(evaluator.compute_normal_equations(part_points, part_transform)[0])
+                terms = symmetrize(evaluator.compute_normal_equations(local_points, local_transform)[0])
             else:
-                terms = 2 * evaluator.compute_cost(part_points, part_transform, constrained=False)[:, None, None]
+                terms = 2 * evaluator.compute_cost(local_points, local_transform, constrained=False)[:, None, None]
             if evaluator.prior.residual_count or evaluator.prior.constraint_count:
-                residuals, part_slacks = evaluator.prior.evaluate(part_points, len(rows))
+                residuals, local_slacks = evaluator.prior.evaluate(local_points, len(rows))
                 terms -= residuals.mT @ residuals  # `prior_rows` has each of them once.
-                all_slacks.append(np.zeros((*part_slacks.shape[:2], row_count)))
-                all_slacks[-1][:, :, rows] = part_slacks
+                all_slacks.append(np.zeros((*local_slacks.shape[:2], row_count)))
+                all_slacks[-1][:, :, rows] = local_slacks
             normal[:, rows[:, None], rows] += terms
         return normal + prior_rows.mT @ prior_rows, np.concatenate(all_slacks, axis=1)
 

@@ -13,17 +13,17 @@ from refl1d_ml.numerics.parallel import map_chunks
 
 @dataclass(frozen=True, eq=False)
 class Subproblem:
-    """Usually one curve. A parameter is *shared* if other parts use it too, and *local* otherwise."""
+    """Usually one curve. A parameter is *shared* if other subproblems use it too, and *local* otherwise."""
 
     evaluator: Evaluator
     shared_indices: IntArray  # into its parameters
-    shared_columns: IntArray  # the index of each of those among the shared parameters of all parts
-    shared_count: int  # of all parts
-    prior_weights: FloatArray  # (prior residual,) one over the number of parts that have that prior
+    shared_columns: IntArray  # the index of each of those among the shared parameters of all subproblems
+    shared_count: int  # of all subproblems
+    prior_weights: FloatArray  # (prior residual,) one over the number of subproblems that have that prior
 
     @classmethod
     def from_evaluator(cls, evaluator: Evaluator) -> Subproblem:
-        """A whole problem as its only part."""
+        """A whole problem as its only subproblem."""
         return cls(evaluator, np.empty(0, int), np.empty(0, int), 0, np.ones(evaluator.prior.residual_count))
 
     @cached_property

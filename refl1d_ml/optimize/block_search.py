@@ -16,7 +16,7 @@ from refl1d_ml.optimize.block_solver import (
     JointMinimum,
     SubproblemState,
     compute_total_cost,
-    minimize_blocks,
+    minimize_jointly,
     minimize_locals,
 )
 from refl1d_ml.optimize.defect_correction import evaluate_reference, project_to_feasible
@@ -25,8 +25,8 @@ from refl1d_ml.optimize.minima_archive import get_cost_tolerance
 from refl1d_ml.optimize.multistart import MultistartSearch, StartGenerator
 
 CANDIDATE_COUNT = 6  # Starting values of the shared parameters.
-TRIAL_BLOCK_COUNT = 10  # Each candidate is minimized on this many curves,
-RANKING_BLOCK_COUNT = 48  # and the results are compared on this many.
+TRIAL_CURVE_COUNT = 10  # Each candidate is minimized on this many curves,
+RANKING_CURVE_COUNT = 48  # and the results are compared on this many.
 EXPECTED_SEARCH_COUNT = 32  # New global searches of single curves, if the curves agree.
 MAX_STARTS = 3  # Of the whole series.
 MAX_ROUNDS = 4
@@ -43,15 +43,15 @@ type GeneratorFinder = Callable[[Evaluator], Sequence[StartGenerator]]
 
 @dataclass(frozen=True, eq=False)
 class SeparateFit:
-    block: SubproblemState  # At its best minimum.
+    state: SubproblemState  # At its best minimum.
     minima: FloatArray  # (minimum, coordinate): the best one, and those that fit about as well
     variance: float  # The square of its error scale.
     has_settled: bool
 
-    def compute_p_value(self, block: SubproblemState) -> float:
-        """The probability of `block`'s cost, or a higher one, if the true values of the shared parameters are its."""
-        excess = max(block.cost - self.block.cost, 0)
-        return float(chdtrc(max(len(block.part.shared_indices), 1), 2 * excess / self.variance))
+    def compute_p_value(self, state: SubproblemState) -> float:
+        """The probability of `state`'s cost, or a higher one, if the true values of the shared parameters are its."""
+        excess = max(state.cost - self.state.cost, 0)
+        return float(chdtrc(max(len(state.subproblem.shared_indices), 1), 2 * excess / self.variance))
 
 
 class JointSearch:
@@ -73,7 +73,7 @@ class JointSearch:
         self._search_level = max(SIGNIFICANCE, expected_search_count / len(fits))
 
     @property
-    def has_confirmed_blocks(self) -> bool:
+    def has_confirmed_locals(self) -> bool:
         """Whether the best minimum has converged, and each curve is in its best minimum at those shared values."""
         return self.minima[0].has_converged and self._is_confirmed[self.minima[0]]
 
@@ -81,10 +81,10 @@ class JointSearch:
         fits, candidates = self.fits, [*_list_candidates(self.fits), *user_candidates]
         for start in self._select_starts(candidates):
             self._add_distinct_minimum(start)
-        p_values = [fit.compute_p_value(block) for fit, block in zip(fits, self.minima[0].blocks, strict=True)]
+        p_values = [fit.compute_p_value(state) for fit, state in zip(fits, self.minima[0].states, strict=True)]
         if len(candidates) > 1 and np.mean(np.less(p_values, SIGNIFICANCE)) > 5 * SIGNIFICANCE:
             # Either the curves disagree, or local minima misled `_select_starts`. Compare again, now with searches.
-            subset = _select_evenly(fits, TRIAL_BLOCK_COUNT)
+            subset = _select_evenly(fits, TRIAL_CURVE_COUNT)
             trials = [self._minimize_with_search(subset, shared, SIGNIFICANCE)[0] for shared in candidates]
             self._add_distinct_minimum(min(trials, key=lambda trial: trial.cost).shared)
 
@@ -105,21 +105,21 @@ class JointSearch:
             self.add_minimum(shared)
 
     def _minimize_from_separate(self, fits: Sequence[SeparateFit], shared: FloatArray) -> list[SubproblemState]:
-        return minimize_locals([fit.block for fit in fits], shared, [fit.minima for fit in fits], self._should_stop)
+        return minimize_locals([fit.state for fit in fits], shared, [fit.minima for fit in fits], self._should_stop)
 
     def _select_starts(self, candidates: Sequence[FloatArray]) -> list[FloatArray]:
         """The minima of a few curves that fit a larger sample best, or almost as well."""
-        trial_fits, fits = (_select_evenly(self.fits, count) for count in (TRIAL_BLOCK_COUNT, RANKING_BLOCK_COUNT))
+        trial_fits, fits = (_select_evenly(self.fits, count) for count in (TRIAL_CURVE_COUNT, RANKING_CURVE_COUNT))
         starts: list[FloatArray] = []
         for candidate in candidates:
-            blocks = self._minimize_from_separate(trial_fits, candidate)
-            shared = minimize_blocks(blocks, candidate, self._should_stop).shared
+            states = self._minimize_from_separate(trial_fits, candidate)
+            shared = minimize_jointly(states, candidate, self._should_stop).shared
             if all(_is_distinct(shared, other) for other in starts):
                 starts.append(shared)
         if len(starts) == 1:
             return starts
         weights = [1 / fit.variance for fit in fits]
-        costs = np.array([[block.cost for block in self._minimize_from_separate(fits, x)] for x in starts]) @ weights
+        costs = np.array([[state.cost for state in self._minimize_from_separate(fits, x)] for x in starts]) @ weights
         return [starts[i] for i in np.argsort(costs)[:MAX_STARTS] if costs[i] <= costs.min() + _MAX_EXCESS_COST]
 
     def _minimize_with_search(
@@ -132,14 +132,14 @@ class JointSearch:
         """
         minimum = JointMinimum(self._minimize_from_separate(fits, shared), shared, np.inf)
         is_confirmed = np.array([fit.has_settled for fit in fits])
-        searched_values = np.tile(shared, (len(fits), 1))  # The shared values of each block's last search.
+        searched_values = np.tile(shared, (len(fits), 1))  # The shared values of each subproblem's last search.
         for round_index in range(MAX_ROUNDS):
-            blocks, shared, starts = minimum.blocks, minimum.shared, []
-            for index, (fit, block) in enumerate(zip(fits, blocks, strict=True)):
-                neighbors = [other.point for other in blocks[max(index - 1, 0) : index + 2]]
+            states, shared, starts = minimum.states, minimum.shared, []
+            for index, (fit, state) in enumerate(zip(fits, states, strict=True)):
+                neighbors = [other.point for other in states[max(index - 1, 0) : index + 2]]
                 own_minima = list(fit.minima) if round_index else []
-                starts.append(np.array([*own_minima, *(item for item in neighbors if len(item) == len(block.point))]))
-            trials = minimize_locals(blocks, shared, starts, self._should_stop)
+                starts.append(np.array([*own_minima, *(item for item in neighbors if len(item) == len(state.point))]))
+            trials = minimize_locals(states, shared, starts, self._should_stop)
             p_values = np.array([fit.compute_p_value(trial) for fit, trial in zip(fits, trials, strict=True)])
             has_moved = (np.abs(searched_values - shared) > _DISTINCT_DISTANCE).any(axis=1)
             is_searched = ~is_confirmed | (
@@ -152,10 +152,10 @@ class JointSearch:
             for index, result in zip(indices, results, strict=True):
                 trials[index], is_confirmed[index], fit_count = result
                 self.fit_count += fit_count
-            reductions = [block.cost - trial.cost for block, trial in zip(blocks, trials, strict=True)]
+            reductions = [state.cost - trial.cost for state, trial in zip(states, trials, strict=True)]
             if round_index and not max(reductions) > _MIN_IMPROVEMENT:
                 break
-            minimum = minimize_blocks(trials, shared, self._should_stop)
+            minimum = minimize_jointly(trials, shared, self._should_stop)
         return minimum, bool(is_confirmed.all())
 
 
@@ -165,40 +165,40 @@ def _search_locals(
     find_generators: GeneratorFinder,
     should_stop: StopCallback,
 ) -> list[tuple[SubproblemState, bool, int]]:
-    """Searches each block at `shared`. Returns its lowest minimum, whether that is confirmed, and the fit count."""
+    """For each subproblem at `shared`: its lowest minimum, whether that is confirmed, and the fit count."""
     if len(items) > _SEARCH_BATCH_SIZE:
         batches = batched(items, _SEARCH_BATCH_SIZE, strict=False)
         return [result for batch in batches for result in _search_locals(batch, shared, find_generators, should_stop)]
-    blocks = [block for _, block, _ in items]
+    states = [state for _, state, _ in items]
     if should_stop():
-        return [(block, False, 0) for block in blocks]
-    generators = [find_generators(block.evaluator) for block in blocks]
-    searches = [MultistartSearch(_fix_shared_parameters(block), rng, should_stop) for _, block, rng in items]
+        return [(state, False, 0) for state in states]
+    generators = [find_generators(state.evaluator) for state in states]
+    searches = [MultistartSearch(_fix_shared_parameters(state), rng, should_stop) for _, state, rng in items]
 
     def run_search(index: int) -> bool:
         search = searches[index]
-        return not len(blocks[index].part.local_indices) or search.run(search.points[:0], generators[index])
+        return not len(states[index].subproblem.local_indices) or search.run(search.points[:0], generators[index])
 
     has_settled = map_evaluators(run_search, [search.evaluator for search in searches])
-    starts = [np.vstack([search.points[:1], block.point])[:1] for search, block in zip(searches, blocks, strict=True)]
+    starts = [np.vstack([search.points[:1], state.point])[:1] for search, state in zip(searches, states, strict=True)]
     results = []
-    for index, found in enumerate(minimize_locals(blocks, shared, starts, should_stop)):
-        fit, block, _ = items[index]
-        tolerance = get_cost_tolerance(fit.block.cost)
-        if found.cost > block.cost + tolerance:  # The search has missed a known minimum.
-            is_confirmed = fit.has_settled and fit.compute_p_value(block) > SIGNIFICANCE
+    for index, found in enumerate(minimize_locals(states, shared, starts, should_stop)):
+        fit, state, _ = items[index]
+        tolerance = get_cost_tolerance(fit.state.cost)
+        if found.cost > state.cost + tolerance:  # The search has missed a known minimum.
+            is_confirmed = fit.has_settled and fit.compute_p_value(state) > SIGNIFICANCE
         else:
-            is_confirmed = has_settled[index] or found.cost > block.cost - tolerance
-        results.append((found if found.cost < block.cost else block, is_confirmed, searches[index].fit_count))
+            is_confirmed = has_settled[index] or found.cost > state.cost - tolerance
+        results.append((found if found.cost < state.cost else state, is_confirmed, searches[index].fit_count))
     return results
 
 
-def _fix_shared_parameters(block: SubproblemState) -> Evaluator:
-    """The block's evaluator, with limits that fix the shared parameters. Its coordinates are unchanged."""
-    evaluator, space, indices = copy.copy(block.evaluator), block.evaluator.space, block.part.shared_indices
+def _fix_shared_parameters(state: SubproblemState) -> Evaluator:
+    """The subproblem's evaluator, with limits that fix the shared parameters. Its coordinates are unchanged."""
+    evaluator, space, indices = copy.copy(state.evaluator), state.evaluator.space, state.subproblem.shared_indices
     limits = space.limits.copy()
     # Shared values that violate a constraint even slightly would leave the search no feasible point.
-    limits[:, indices] = space.denormalize(project_to_feasible(evaluator, block.point))[indices]
+    limits[:, indices] = space.denormalize(project_to_feasible(evaluator, state.point))[indices]
     evaluator.space = replace(space, limits=limits)
     return evaluator
 
@@ -215,9 +215,9 @@ def _list_candidates(fits: Sequence[SeparateFit]) -> list[FloatArray]:
     """Starting values for the shared parameters: the median of the separate values, and some that are far from it."""
     tables = []  # For each fit, (minimum, shared), with NaN for the parameters that its curve does not have.
     for fit in fits:
-        part = fit.block.part
-        tables.append(np.full((len(fit.minima), part.shared_count), np.nan))
-        tables[-1][:, part.shared_columns] = fit.minima[:, part.shared_indices]
+        subproblem = fit.state.subproblem
+        tables.append(np.full((len(fit.minima), subproblem.shared_count), np.nan))
+        tables[-1][:, subproblem.shared_columns] = fit.minima[:, subproblem.shared_indices]
     candidates = [np.nanmedian([table[0] for table in tables], axis=0)]
     values = np.where(np.isnan(values := np.vstack(tables)), candidates[0], values)
     while len(candidates) < CANDIDATE_COUNT:
@@ -234,35 +234,35 @@ def apply_joint_defect_correction(minimum: JointMinimum, should_stop: StopCallba
     """As for one curve: the kernel's residuals get the offset that makes them the reference's at the current point."""
     best = _evaluate_references(minimum)
     for _ in range(MAX_DEFECT_CORRECTIONS):
-        trial = _evaluate_references(minimize_blocks(best.blocks, best.shared, should_stop))
+        trial = _evaluate_references(minimize_jointly(best.states, best.shared, should_stop))
         reduction = best.cost - trial.cost
         best = trial if reduction > 0 else best
-        if not reduction > 1e-3 * len(best.blocks):
+        if not reduction > 1e-3 * len(best.states):
             break
     return replace(best, has_converged=minimum.has_converged)
 
 
 def _evaluate_references(minimum: JointMinimum) -> JointMinimum:
-    """Alternating projections make every block feasible at common shared values.
+    """Alternating projections make every subproblem feasible at common shared values.
 
     The first passes move only local parameters, which costs least; the later ones also move the shared values.
     """
-    shared, points = minimum.shared.copy(), [block.point.copy() for block in minimum.blocks]
-    parts = [block.part for block in minimum.blocks]
+    shared, points = minimum.shared.copy(), [state.point.copy() for state in minimum.states]
+    subproblems = [state.subproblem for state in minimum.states]
     for pass_index in range(2 * _PROJECTION_PASSES):
-        for part, point in zip(parts, points, strict=True):
-            point[part.shared_indices] = shared[part.shared_columns]
-            point[:] = project_to_feasible(part.evaluator, point)
+        for subproblem, point in zip(subproblems, points, strict=True):
+            point[subproblem.shared_indices] = shared[subproblem.shared_columns]
+            point[:] = project_to_feasible(subproblem.evaluator, point)
         distances = [
-            np.abs(point[part.shared_indices] - shared[part.shared_columns]).sum()
-            for part, point in zip(parts, points, strict=True)
+            np.abs(point[subproblem.shared_indices] - shared[subproblem.shared_columns]).sum()
+            for subproblem, point in zip(subproblems, points, strict=True)
         ]
         if not distances[farthest := int(np.argmax(distances))] > 0:
             break
         if pass_index >= _PROJECTION_PASSES:
-            shared[parts[farthest].shared_columns] = points[farthest][parts[farthest].shared_indices]
-    blocks = [
-        SubproblemState.from_minimum(part, evaluate_reference(part.evaluator, point))
-        for part, point in zip(parts, points, strict=True)
+            shared[subproblems[farthest].shared_columns] = points[farthest][subproblems[farthest].shared_indices]
+    states = [
+        SubproblemState.from_minimum(subproblem, evaluate_reference(subproblem.evaluator, point))
+        for subproblem, point in zip(subproblems, points, strict=True)
     ]
-    return JointMinimum(blocks, shared, compute_total_cost(blocks))
+    return JointMinimum(states, shared, compute_total_cost(states))

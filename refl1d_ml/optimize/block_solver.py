@@ -32,20 +32,20 @@ _ROUNDING_ERROR = 1e-7  # Of the normal equations, which are summed in float32.
 
 @dataclass(frozen=True, eq=False)
 class SubproblemState:
-    """A part at its current point."""
+    """A subproblem at its current point."""
 
-    part: Subproblem
+    subproblem: Subproblem
     point: FloatArray  # (coordinate,)
     transform: ResidualTransform
     cost: float = np.inf  # At `point`, including all its priors.
 
     @classmethod
-    def from_minimum(cls, part: Subproblem, minimum: Minimum) -> Self:
-        return cls(part, minimum.point, minimum.transform, minimum.nllf)
+    def from_minimum(cls, subproblem: Subproblem, minimum: Minimum) -> Self:
+        return cls(subproblem, minimum.point, minimum.transform, minimum.nllf)
 
     @property
     def evaluator(self) -> Evaluator:
-        return self.part.evaluator
+        return self.subproblem.evaluator
 
     def compute_prior_rows(self, weights: FloatArray) -> FloatArray:
         """(row, residual): the priors, each with that weight in the cost."""
@@ -54,7 +54,7 @@ class SubproblemState:
 
 @dataclass(frozen=True, eq=False)
 class JointMinimum:
-    blocks: list[SubproblemState]
+    states: list[SubproblemState]
     shared: FloatArray  # (shared,)
     cost: float
     has_converged: bool = False
@@ -66,82 +66,84 @@ class _Reduction:
 
     gradient: FloatArray  # (shared,)
     hessian: FloatArray  # (shared, shared)
-    responses: FloatArray  # (block, padded coordinate, shared): the derivative of each local minimum
+    responses: FloatArray  # (subproblem, padded coordinate, shared): the derivative of each local minimum
     constraints: FloatArray  # (constraint, 1 + shared): the slacks that no free local parameter affects
 
 
 def split_point(
     evaluator: PartitionedEvaluator, point: FloatArray, transform: ResidualTransform
 ) -> list[SubproblemState]:
-    """The blocks, without their costs."""
-    items = zip(evaluator.parts, evaluator.coordinate_indices, evaluator.split_transform(transform), strict=True)
-    return [SubproblemState(part, point[indices], part_transform) for part, indices, part_transform in items]
+    """The states, without their costs."""
+    items = zip(evaluator.subproblems, evaluator.coordinate_indices, evaluator.split_transform(transform), strict=True)
+    return [
+        SubproblemState(subproblem, point[indices], local_transform) for subproblem, indices, local_transform in items
+    ]
 
 
-def compute_total_cost(blocks: Sequence[SubproblemState]) -> float:
-    """A prior that several blocks have counts once, as it does in one problem with tied parameters."""
-    sharing = [block for block in blocks if block.part.has_shared_priors]
-    duplicates = [block.compute_prior_rows(1 - block.part.prior_weights)[0] for block in sharing]
-    return sum(block.cost for block in blocks) - sum(float(residuals @ residuals) / 2 for residuals in duplicates)
+def compute_total_cost(states: Sequence[SubproblemState]) -> float:
+    """A prior that several subproblems have counts once, as it does in one problem with tied parameters."""
+    sharing = [state for state in states if state.subproblem.has_shared_priors]
+    duplicates = [state.compute_prior_rows(1 - state.subproblem.prior_weights)[0] for state in sharing]
+    return sum(state.cost for state in states) - sum(float(residuals @ residuals) / 2 for residuals in duplicates)
 
 
 def minimize_locals(
-    blocks: Sequence[SubproblemState], shared: FloatArray, starts: Sequence[FloatArray], should_stop: StopCallback
+    states: Sequence[SubproblemState], shared: FloatArray, starts: Sequence[FloatArray], should_stop: StopCallback
 ) -> list[SubproblemState]:
-    """For each block, the best local minimum from its `starts` (start, coordinate), with `shared` fixed."""
+    """For each subproblem, the best local minimum from its `starts` (start, coordinate), with `shared` fixed."""
 
     def find_minimum(index: int) -> SubproblemState:
-        block = blocks[index]
-        stage = StagePreset.SUBPROBLEM.make_stage(block.transform)
-        bounds = block.part.get_local_bounds(shared)
-        points, costs = minimize_batch(block.evaluator, starts[index], [stage], bounds, should_stop)
+        state = states[index]
+        stage = StagePreset.SUBPROBLEM.make_stage(state.transform)
+        bounds = state.subproblem.get_local_bounds(shared)
+        points, costs = minimize_batch(state.evaluator, starts[index], [stage], bounds, should_stop)
         costs = np.fmin(costs, np.inf)  # Replaces NaN.
-        return SubproblemState(block.part, points[costs.argmin()], block.transform, float(costs.min()))
+        return SubproblemState(state.subproblem, points[costs.argmin()], state.transform, float(costs.min()))
 
-    return map_evaluators(find_minimum, [block.evaluator for block in blocks])
+    return map_evaluators(find_minimum, [state.evaluator for state in states])
 
 
-def minimize_blocks(blocks: Sequence[SubproblemState], shared: FloatArray, should_stop: StopCallback) -> JointMinimum:
-    """Minimizes from `shared` and each block's local values."""
-    blocks = minimize_locals(blocks, shared, [block.point[None] for block in blocks], should_stop)
-    cost, damping = compute_total_cost(blocks), 1e-6
+def minimize_jointly(states: Sequence[SubproblemState], shared: FloatArray, should_stop: StopCallback) -> JointMinimum:
+    """Minimizes from `shared` and each subproblem's local values."""
+    states = minimize_locals(states, shared, [state.point[None] for state in states], should_stop)
+    cost, damping = compute_total_cost(states), 1e-6
     if not (np.isfinite(cost) and len(shared)):
-        return JointMinimum(blocks, shared, cost, bool(np.isfinite(cost)))
-    bounds = np.array([shared, shared])  # A parameter that none of these blocks has stays fixed.
-    for part in (block.part for block in blocks):
-        bounds[:, part.shared_columns] = part.bounds[:, part.shared_indices]
-    mean_square = 2 * cost / max(1, sum(len(block.evaluator.data) for block in blocks))
+        return JointMinimum(states, shared, cost, bool(np.isfinite(cost)))
+    bounds = np.array([shared, shared])  # A parameter that none of these subproblems has stays fixed.
+    for subproblem in (state.subproblem for state in states):
+        bounds[:, subproblem.shared_columns] = subproblem.bounds[:, subproblem.shared_indices]
+    mean_square = 2 * cost / max(1, sum(len(state.evaluator.data) for state in states))
     # The rounding errors of the curves' costs add in quadrature.
-    tolerance = COST_TOLERANCE * max(1, mean_square) * np.sqrt(len(blocks))
+    tolerance = COST_TOLERANCE * max(1, mean_square) * np.sqrt(len(states))
     previous: tuple[FloatArray, FloatArray] | None = None  # The shared values and the gradient before the last step.
     for _ in range(MAX_STEPS):
-        model = _reduce_blocks(blocks)
+        model = _eliminate_locals(states)
         gradient, hessian = model.gradient, model.hessian
         if previous:
             hessian = _apply_secant_update(hessian, shared - previous[0], gradient - previous[1])
         previous = shared, gradient
         for _ in range(_MAX_REJECTED_STEPS):
             if should_stop():
-                return JointMinimum(blocks, shared, cost)
+                return JointMinimum(states, shared, cost)
             damped_hessian = hessian + np.diag(damping * np.abs(np.diag(hessian)) + _RIDGE)
             step = _solve_step(gradient, damped_hessian, bounds - shared, model.constraints)
             is_feasible = bool((model.constraints[:, 0] >= -_ACTIVE_DISTANCE).all())
             if is_feasible and -step @ (gradient + hessian @ step / 2) < tolerance:
-                return JointMinimum(blocks, shared, cost, True)
+                return JointMinimum(states, shared, cost, True)
             trial_shared = np.clip(shared + step, *bounds)
             # The linear prediction can overshoot, so the current point is a start too.
             starts = [
-                np.array([block.point + change[: len(block.point)], block.point])
-                for block, change in zip(blocks, model.responses @ step, strict=True)
+                np.array([state.point + change[: len(state.point)], state.point])
+                for state, change in zip(states, model.responses @ step, strict=True)
             ]
-            trials = minimize_locals(blocks, trial_shared, starts, should_stop)
+            trials = minimize_locals(states, trial_shared, starts, should_stop)
             if (trial_cost := compute_total_cost(trials)) < cost:
-                blocks, shared, cost, damping = trials, trial_shared, trial_cost, damping / 10
+                states, shared, cost, damping = trials, trial_shared, trial_cost, damping / 10
                 break
             damping = max(10 * damping, 1.0)
         else:  # No step reduces the cost beyond its rounding error.
-            return JointMinimum(blocks, shared, cost, True)
-    return JointMinimum(blocks, shared, cost)
+            return JointMinimum(states, shared, cost, True)
+    return JointMinimum(states, shared, cost)
 
 
 def _apply_secant_update(hessian: FloatArray, step: FloatArray, gradient_change: FloatArray) -> FloatArray:
@@ -161,28 +163,30 @@ def _stack_padded(arrays: Sequence[Any], shape: tuple[int, ...]) -> FloatArray:
     return stacked
 
 
-def _compute_normal_equations(block: SubproblemState) -> tuple[FloatArray, FloatArray]:
+def _compute_normal_equations(state: SubproblemState) -> tuple[FloatArray, FloatArray]:
     """Its terms in the joint normal equations (row, row), and its slacks (constraint, row)."""
-    normals, slacks = block.evaluator.compute_normal_equations(block.point[None], block.transform)
-    if block.part.has_shared_priors:
-        duplicates = block.compute_prior_rows(1 - block.part.prior_weights)
+    normals, slacks = state.evaluator.compute_normal_equations(state.point[None], state.transform)
+    if state.subproblem.has_shared_priors:
+        duplicates = state.compute_prior_rows(1 - state.subproblem.prior_weights)
         normals = normals - duplicates @ duplicates.T
     return normals[0], slacks[0]
 
 
-def _reduce_blocks(blocks: Sequence[SubproblemState]) -> _Reduction:
-    parts, size = [block.part for block in blocks], max(len(block.point) for block in blocks)
+def _eliminate_locals(states: Sequence[SubproblemState]) -> _Reduction:
+    subproblems, size = [state.subproblem for state in states], max(len(state.point) for state in states)
     # One point takes less time in the kernels than in Python, so threads would gain nothing.
-    results = list(map(_compute_normal_equations, blocks))
+    results = list(map(_compute_normal_equations, states))
     normals = np.nan_to_num(symmetrize(_stack_padded([normal for normal, _ in results], (1 + size, 1 + size))))
     constraint_count = max(len(slack) for _, slack in results)
     slacks = np.nan_to_num(_stack_padded([slack for _, slack in results], (constraint_count, 1 + size)))
-    points = _stack_padded([block.point for block in blocks], (size,))
-    low, high = _stack_padded([part.bounds for part in parts], (2, size)).transpose(1, 0, 2)
-    embeddings = _stack_padded([part.embedding for part in parts], (size, parts[0].shared_count))
+    points = _stack_padded([state.point for state in states], (size,))
+    low, high = _stack_padded([subproblem.bounds for subproblem in subproblems], (2, size)).transpose(1, 0, 2)
+    embeddings = _stack_padded(
+        [subproblem.embedding for subproblem in subproblems], (size, subproblems[0].shared_count)
+    )
     is_free = np.zeros(points.shape, bool)
-    for part, row in zip(parts, is_free, strict=True):
-        row[part.continuous_local_indices] = True
+    for subproblem, row in zip(subproblems, is_free, strict=True):
+        row[subproblem.continuous_local_indices] = True
     gradients, hessians = normals[:, 1:, :1], normals[:, 1:, 1:]
     is_free &= ~(((points <= low) & (gradients[:, :, 0] > 0)) | ((points >= high) & (gradients[:, :, 0] < 0)))
     diagonals = np.abs(hessians.diagonal(axis1=1, axis2=2))

@@ -1,7 +1,7 @@
 """The global search of one problem with many curves.
 
-It searches each part alone, and then the shared values with `JointSearch`. A single curve may say little about the
-shared values, so an independent search of a few parts together must confirm them.
+It searches each subproblem alone, and then the shared values with `JointSearch`. A single curve may say little about
+the shared values, so an independent search of a few subproblems together must confirm them.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from refl1d_ml.forward.factory import build_evaluator
 from refl1d_ml.forward.partitioned_evaluator import PartitionedEvaluator
 from refl1d_ml.forward.subproblem import map_evaluators
 from refl1d_ml.optimize.block_search import GeneratorFinder, JointSearch, SeparateFit, apply_joint_defect_correction
-from refl1d_ml.optimize.block_solver import JointMinimum, SubproblemState, minimize_blocks, minimize_locals
+from refl1d_ml.optimize.block_solver import JointMinimum, SubproblemState, minimize_jointly, minimize_locals
 from refl1d_ml.optimize.defect_correction import Minimum, apply_defect_correction, evaluate_reference
 from refl1d_ml.optimize.distinct_minima import MAX_SOLUTIONS, filter_by_barrier, find_distinct_minima, get_cost_window
 from refl1d_ml.optimize.levenberg_marquardt import make_refinement_stages, minimize_batch
@@ -23,7 +23,7 @@ from refl1d_ml.optimize.minima_archive import get_cost_tolerance
 from refl1d_ml.optimize.multistart import MultistartSearch
 from refl1d_ml.optimize.refinement import refine_search
 
-SUBSET_SIZES = (2, 3, 3, 4)  # The parts in each attempt to confirm the shared values.
+SUBSET_SIZES = (2, 3, 3, 4)  # The subproblems in each attempt to confirm the shared values.
 
 
 class PartitionedSearch(MultistartSearch):
@@ -32,20 +32,20 @@ class PartitionedSearch(MultistartSearch):
     evaluator: PartitionedEvaluator
     minima: Sequence[Minimum] = ()
 
-    def search_parts(self, starts: FloatArray, find_generators: GeneratorFinder) -> bool:
-        """As `run`, with the networks of each part. There must be a start."""
+    def search_subproblems(self, starts: FloatArray, find_generators: GeneratorFinder) -> bool:
+        """As `run`, with the networks of each subproblem. There must be a start."""
         fits = self._fit_separately(starts, find_generators)
-        # An error in one separate fit is an error of the whole, so every part is searched a second time.
+        # An error in one separate fit is an error of the whole, so every subproblem is searched a second time.
         joint = JointSearch(fits, find_generators, self.rng, self.should_stop, expected_search_count=np.inf)
         joint.run(list(starts[:, self.evaluator.partition.shared_indices]))
-        self._set_archive([self._join(joint.minima[0].blocks)])
-        has_settled = self._confirm_shared_values(joint, find_generators) and joint.has_confirmed_blocks
+        self._set_archive([self._join(joint.minima[0].states)])
+        has_settled = self._confirm_shared_values(joint, find_generators) and joint.has_confirmed_locals
         self.fit_count += joint.fit_count
         best = apply_joint_defect_correction(joint.minima[0], self.should_stop)
         variance = _estimate_variance(self.evaluator, best.cost)
         points = self._find_distinct_points(joint, best, variance)
         if violation_count := int(np.sum(self.evaluator.prior.evaluate(points[:1])[1] < 0)):
-            # No part has the constraints between parts, so `best.cost` is a lower bound.
+            # No subproblem has the constraints between subproblems, so `best.cost` is a lower bound.
             self.minima = sorted(map(self._enforce_constraints, points), key=lambda minimum: minimum.nllf)
             has_settled &= self.minima[0].nllf < best.cost + get_cost_window(violation_count, variance, 0.9999)
         else:
@@ -59,34 +59,34 @@ class PartitionedSearch(MultistartSearch):
         self.archive.costs = self.evaluator.compute_cost(self.points, constrained=False)
         self._on_batch()
 
-    def _join(self, blocks: list[SubproblemState]) -> FloatArray:
+    def _join(self, states: list[SubproblemState]) -> FloatArray:
         point = self.evaluator.space.get_center()
-        for block, indices in zip(blocks, self.evaluator.coordinate_indices, strict=True):
-            point[indices] = block.point
+        for state, indices in zip(states, self.evaluator.coordinate_indices, strict=True):
+            point[indices] = state.point
         return point
 
     def _fit_separately(self, starts: FloatArray, find_generators: GeneratorFinder) -> list[SeparateFit]:
-        evaluators = [part.evaluator for part in self.evaluator.parts]
-        part_starts = [starts.take(indices, axis=1) for indices in self.evaluator.coordinate_indices]
+        evaluators = [subproblem.evaluator for subproblem in self.evaluator.subproblems]
+        local_starts = [starts.take(indices, axis=1) for indices in self.evaluator.coordinate_indices]
         generators = list(map(find_generators, evaluators))
         searches = [
             MultistartSearch(evaluator, rng, self.should_stop)
             for evaluator, rng in zip(evaluators, self.rng.spawn(len(evaluators)), strict=True)
         ]
         has_settled = map_evaluators(
-            lambda index: not self.should_stop() and searches[index].run(part_starts[index], generators[index]),
+            lambda index: not self.should_stop() and searches[index].run(local_starts[index], generators[index]),
             evaluators,
         )
         fits = []
-        for index, part in enumerate(self.evaluator.parts):
+        for index, subproblem in enumerate(self.evaluator.subproblems):
             search, is_settled = refine_search(searches[index], has_settled[index], generators[index])
             self.fit_count += search.fit_count
-            evaluator, first_start = search.evaluator, part_starts[index][0]
+            evaluator, first_start = search.evaluator, local_starts[index][0]
             minima = find_distinct_minima(search) if len(search.costs) else [evaluate_reference(evaluator, first_start)]
-            block = SubproblemState.from_minimum(replace(part, evaluator=evaluator), minima[0])
-            variance = _estimate_variance(evaluator, block.cost)
-            fits.append(SeparateFit(block, np.array([minimum.point for minimum in minima]), variance, is_settled))
-        self.evaluator.set_part_evaluators([fit.block.evaluator for fit in fits])
+            state = SubproblemState.from_minimum(replace(subproblem, evaluator=evaluator), minima[0])
+            variance = _estimate_variance(evaluator, state.cost)
+            fits.append(SeparateFit(state, np.array([minimum.point for minimum in minima]), variance, is_settled))
+        self.evaluator.set_subproblem_evaluators([fit.state.evaluator for fit in fits])
         return fits
 
     def _confirm_shared_values(self, joint: JointSearch, find_generators: GeneratorFinder) -> bool:
@@ -97,15 +97,15 @@ class PartitionedSearch(MultistartSearch):
             best = joint.minima[0]
             if self.should_stop() or not np.isfinite(best.cost):
                 break
-            # Wrong shared values show most in the parts that fit much better alone.
+            # Wrong shared values show most in the subproblems that fit much better alone.
             excesses = [
-                max(block.cost - fit.block.cost, 0) / fit.variance + 1
-                for fit, block in zip(joint.fits, best.blocks, strict=True)
+                max(state.cost - fit.state.cost, 0) / fit.variance + 1
+                for fit, state in zip(joint.fits, best.states, strict=True)
             ]
             indices = self.rng.choice(len(excesses), size, replace=False, p=np.divide(excesses, sum(excesses))).tolist()
-            blocks = [best.blocks[index] for index in indices]
+            states = [best.states[index] for index in indices]
             found = self._search_subset(indices, best, find_generators)
-            expected = minimize_blocks(blocks, best.shared, self.should_stop)
+            expected = minimize_jointly(states, best.shared, self.should_stop)
             tolerance = get_cost_tolerance(expected.cost)
             if abs(found.cost - expected.cost) < tolerance:
                 return True
@@ -114,32 +114,32 @@ class PartitionedSearch(MultistartSearch):
         return False
 
     def _search_subset(self, indices: list[int], best: JointMinimum, find_generators: GeneratorFinder) -> JointMinimum:
-        """The lowest minimum of these parts together, from a search that does not start at `best`."""
+        """The lowest minimum of these subproblems together, from a search that does not start at `best`."""
         whole = self.evaluator
-        subproblem = whole.partition.build_subproblem(indices)
-        evaluator = build_evaluator(subproblem, whole.core_count)
+        problem = whole.partition.build_subproblem(indices)
+        evaluator = build_evaluator(problem, whole.core_count)
         search = MultistartSearch(evaluator, self.rng, self.should_stop)
         search.run(search.points, find_generators(evaluator))
         self.fit_count += search.fit_count
-        point = self._join(best.blocks)
+        point = self._join(best.states)
         if len(search.points):
-            point[whole.partition.get_parameter_indices(subproblem)] = search.points[0, evaluator.space.parameter_slice]
-        blocks = [replace(best.blocks[index], point=point[whole.coordinate_indices[index]]) for index in indices]
-        return minimize_blocks(blocks, point[whole.partition.shared_indices], self.should_stop)
+            point[whole.partition.get_parameter_indices(problem)] = search.points[0, evaluator.space.parameter_slice]
+        states = [replace(best.states[index], point=point[whole.coordinate_indices[index]]) for index in indices]
+        return minimize_jointly(states, point[whole.partition.shared_indices], self.should_stop)
 
     def _find_distinct_points(self, joint: JointSearch, best: JointMinimum, variance: float) -> FloatArray:
         """(minimum, coordinate): `best`, and the minima of about its cost with other shared values or local ones."""
-        point = self._join(best.blocks)
-        others = [self._join(minimum.blocks) for minimum in joint.list_other_minima(variance)]
+        point = self._join(best.states)
+        others = [self._join(minimum.states) for minimum in joint.list_other_minima(variance)]
         points = _select_separated(self.evaluator, point, others, variance)
-        for fit, block, indices in zip(joint.fits, best.blocks, self.evaluator.coordinate_indices, strict=True):
+        for fit, state, indices in zip(joint.fits, best.states, self.evaluator.coordinate_indices, strict=True):
             if len(fit.minima) > 1 and len(points) < MAX_SOLUTIONS - 1:
                 minima = minimize_locals(
-                    [block] * len(fit.minima), best.shared, list(fit.minima[:, None]), self.should_stop
+                    [state] * len(fit.minima), best.shared, list(fit.minima[:, None]), self.should_stop
                 )
-                limit = block.cost + get_cost_window(len(block.part.local_indices), variance)
+                limit = state.cost + get_cost_window(len(state.subproblem.local_indices), variance)
                 others = [minimum.point for minimum in minima if minimum.cost < limit]
-                for other in _select_separated(block.evaluator, block.point, others, variance):
+                for other in _select_separated(state.evaluator, state.point, others, variance):
                     points.append(point.copy())
                     points[-1][indices] = other
         return np.array([point, *points][:MAX_SOLUTIONS])
@@ -155,7 +155,7 @@ def find_best_minimum(search: MultistartSearch, evaluator: Evaluator, start: Flo
     """A search like `search`, but without networks, on another evaluator of any kind."""
     if isinstance(evaluator, PartitionedEvaluator):
         search = PartitionedSearch(evaluator, search.rng, search.should_stop)
-        search.search_parts(start[None], lambda _: ())
+        search.search_subproblems(start[None], lambda _: ())
         return search.minima[0]
     search = MultistartSearch(evaluator, search.rng, search.should_stop)
     search.run(start[None])

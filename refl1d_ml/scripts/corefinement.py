@@ -86,8 +86,8 @@ def corefine_series(
 ) -> tuple[SharedFit, list[SeriesItem]]:
     """Returns the shared parameters, and `items` with the co-refined rows. All of `items` must have been fitted."""
     with load_separate_fits(job, items, labels, argument_name, cpu_count) as fits:
-        _check_shared_ranges([fit.block for fit in fits], items, argument_name)
-        return _corefine_blocks(job, items, labels, fits)
+        _check_shared_ranges([fit.state for fit in fits], items, argument_name)
+        return _corefine_fits(job, items, labels, fits)
 
 
 def search_joint_minimum(fits: Sequence[SeparateFit], net: str | None) -> JointSearch:
@@ -100,31 +100,31 @@ def _find_seeders(net: str | None, evaluator: Evaluator) -> list[Seeder]:
     return find_seeders(evaluator, net or str(getattr(evaluator.problem, "ml_net", "auto")))
 
 
-def _corefine_blocks(
+def _corefine_fits(
     job: SeriesJob, items: Sequence[SeriesItem], labels: Sequence[str], fits: Sequence[SeparateFit]
 ) -> tuple[SharedFit, list[SeriesItem]]:
     search = search_joint_minimum(fits, job.net)
     minimum = apply_joint_defect_correction(search.minima[0])
-    blocks = minimum.blocks
-    separate, variances = [fit.block for fit in fits], np.array([fit.variance for fit in fits])
+    states = minimum.states
+    separate, variances = [fit.state for fit in fits], np.array([fit.variance for fit in fits])
     cost = minimum.cost
-    if not cost < blocks[0].evaluator.problem.penalty_nllf:
+    if not cost < states[0].evaluator.problem.penalty_nllf:
         raise InputError(f"no common values of {format_list(labels)} satisfy the constraints of every curve")
-    estimates = Estimate.from_blocks(blocks, job.error_scale)
+    estimates = Estimate.from_blocks(states, job.error_scale)
     # Where the joint search found a lower cost for a curve, its separate search had missed that minimum.
-    separate_costs = np.minimum([block.cost for block in separate], [block.cost for block in blocks])
-    increases = 2 * ([block.cost for block in blocks] - separate_costs)
+    separate_costs = np.minimum([state.cost for state in separate], [state.cost for state in states])
+    increases = 2 * ([state.cost for state in states] - separate_costs)
     is_disagreeing = [
-        fit.compute_p_value(block) < SIGNIFICANCE / len(fits) for fit, block in zip(fits, blocks, strict=True)
+        fit.compute_p_value(state) < SIGNIFICANCE / len(fits) for fit, state in zip(fits, states, strict=True)
     ]
 
-    first, indices = estimates[0], blocks[0].part.shared_indices
+    first, indices = estimates[0], states[0].subproblem.shared_indices
     span = first.evaluator.space.span[indices]
-    constraint_count = len(labels) * (len(blocks) - 1)
+    constraint_count = len(labels) * (len(states) - 1)
     scaled_delta_chisq = float(np.sum(increases / variances))
-    separate_dof = sum(block.evaluator.problem.dof for block in blocks)
+    separate_dof = sum(state.evaluator.problem.dof for state in states)
     # refl1d counts each prior as a datum.
-    duplicate_prior_count = round(sum(np.sum(1 - block.part.prior_weights) for block in blocks))
+    duplicate_prior_count = round(sum(np.sum(1 - state.subproblem.prior_weights) for state in states))
     shared_fit = SharedFit(
         labels=tuple(labels),
         x=first.x[indices],
@@ -132,7 +132,7 @@ def _corefine_blocks(
         covariance=first.covariance[np.ix_(indices, indices)] * np.outer(span, span),
         at_bounds=tuple(compress(labels, first.is_at_bound[indices])),
         error_scale=first.error_scale,
-        curve_count=len(blocks),
+        curve_count=len(states),
         chisq=2 * cost / max(separate_dof + constraint_count - duplicate_prior_count, 1),
         separate_chisq=2 * float(separate_costs.sum()) / max(separate_dof, 1),
         delta_chisq=float(increases.sum()),
@@ -149,7 +149,7 @@ def _corefine_blocks(
 
 def _list_other_solutions(search: JointSearch, estimate: Estimate) -> tuple[FloatArray, ...]:
     """The minima that the data do not exclude, and that the uncertainties do not cover."""
-    space, indices = estimate.evaluator.space, search.fits[0].block.part.shared_indices
+    space, indices = estimate.evaluator.space, search.fits[0].state.subproblem.shared_indices
     solutions = [estimate.x[indices]]
     for minimum in search.list_other_minima(estimate.error_scale**2, 1 - SIGNIFICANCE):
         x = space.low[indices] + minimum.shared * space.span[indices]
@@ -158,15 +158,15 @@ def _list_other_solutions(search: JointSearch, estimate: Estimate) -> tuple[Floa
     return tuple(solutions[1:])
 
 
-def _check_shared_ranges(blocks: Sequence[SubproblemState], items: Sequence[SeriesItem], argument_name: str) -> None:
-    def get_ranges(block: SubproblemState) -> FloatArray:
-        space = block.evaluator.space
-        return np.array([space.low, space.high, *space.limits])[:, block.part.shared_indices]
+def _check_shared_ranges(states: Sequence[SubproblemState], items: Sequence[SeriesItem], argument_name: str) -> None:
+    def get_ranges(state: SubproblemState) -> FloatArray:
+        space = state.evaluator.space
+        return np.array([space.low, space.high, *space.limits])[:, state.subproblem.shared_indices]
 
-    space, indices = blocks[0].evaluator.space, blocks[0].part.shared_indices
+    space, indices = states[0].evaluator.space, states[0].subproblem.shared_indices
     for index in indices[space.discrete[indices]]:
         raise InputError(f"{argument_name} cannot have the integer {space.labels[index]!r}. Fix it in the script")
-    ranges = np.array(list(map(get_ranges, blocks)))
+    ranges = np.array(list(map(get_ranges, states)))
     for curve_index, column in np.argwhere(~np.isclose(ranges, ranges[0], atol=0).all(axis=1)):
         raise InputError(
             f"{argument_name} has {space.labels[indices[column]]!r}, whose range or prior differs between "

@@ -48,16 +48,16 @@ def load_separate_fits(
         # Every curve repeats the priors that involve no local parameter.
         prior_jacobian = evaluator.prior.compute_jacobian(minima[:1])[0, 1:]
         prior_weights = np.where(np.delete(prior_jacobian, indices, axis=0).any(axis=0), 1, 1 / len(items))
-        part = Subproblem(evaluator, indices, np.arange(len(indices)), len(indices), prior_weights)
+        subproblem = Subproblem(evaluator, indices, np.arange(len(indices)), len(indices), prior_weights)
         with preserve_parameter_values(problem):
-            block = SubproblemState.from_minimum(part, evaluate_reference(evaluator, minima[0]))
+            state = SubproblemState.from_minimum(subproblem, evaluate_reference(evaluator, minima[0]))
         # Version 0.1.0 stored no error scale.
         variance = float(row.get("error_scale") or 0) ** 2 or max(1.0, float(row["chisq"] or 1))
-        return SeparateFit(block, minima, variance, row["status"] == Status.SETTLED)
+        return SeparateFit(state, minima, variance, row["status"] == Status.SETTLED)
 
     fits = [load_fit(*item) for item in items]
     with ExitStack() as stack:
         stack.enter_context(limit_blas_threads())
         for fit in fits:
-            stack.enter_context(preserve_parameter_values(fit.block.evaluator.problem))
+            stack.enter_context(preserve_parameter_values(fit.state.evaluator.problem))
         yield fits
