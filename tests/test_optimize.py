@@ -214,6 +214,21 @@ def test_search_runs_populations_until_enough_of_them_agree(misfit, has_intercha
     assert not remaining_costs
 
 
+@pytest.mark.parametrize(("offset", "expected"), [(0, "settled"), (0.02, "unsettled")])
+def test_lower_minimum_from_the_finish_needs_its_own_confirmation(offset, expected, monkeypatch):
+    problem = make_film_problem()
+    point = build_evaluator(problem).space.normalize(refl1d_ml.fit(problem, seed=0).x[None]) + offset
+
+    def confirm_only_first_point(search, starts, generators):
+        if len(search.archive):
+            return False
+        search.archive.add_minima(point, search.evaluator.compute_cost(point))
+        return True
+
+    monkeypatch.setattr(multistart.MultistartSearch, "run", confirm_only_first_point)
+    assert refl1d_ml.fit(problem, seed=0).status == expected
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_network_that_is_sure_of_a_wrong_minimum_does_not_settle_there(seed):
     sample, truth = make_film(), SLD("Si", rho=2.07)(0, 3) | SLD("a", rho=6)(18, 2) | SLD("b", rho=1)(900, 30) | air

@@ -36,6 +36,7 @@ from refl1d_ml.optimize.multifidelity import MultifidelitySearch
 from refl1d_ml.optimize.multistart import MultistartSearch
 from refl1d_ml.optimize.partitioned_search import PartitionedSearch
 from refl1d_ml.optimize.refinement import refine_search
+from refl1d_ml.optimize.residual_statistics import ResidualStatistics
 from refl1d_ml.progress import show_progress, throttle_messages
 from refl1d_ml.seeding.discovery import find_seeders
 from refl1d_ml.seeding.protocol import Seeder
@@ -154,6 +155,11 @@ class _FitDriver:
                 else:
                     has_settled = self.search_whole(points, max_local_fits)
                 minima = self.refine_minima()
+                if has_settled and self.is_below_search(minima[0]):  # The search has confirmed another minimum.
+                    self.fit_limit = self.search.fit_count + max_local_fits
+                    has_settled = self.search.run(minima[0].point[None], self.seeders)
+                    self.fit_limit = np.inf
+                    minima = self.refine_minima()
                 if not self.should_stop():
                     _check_feasible(evaluator, minima[0])
                     status = Status.SETTLED if has_settled else Status.UNSETTLED
@@ -188,6 +194,15 @@ class _FitDriver:
             (self.best_nllf, self.best_point), (search.minima[0].nllf, search.minima[0].point), key=lambda item: item[0]
         )
         return self.search_whole(np.vstack([search.points[:1], points]), search.fit_count + max_local_fits)
+
+    def is_below_search(self, minimum: Minimum) -> bool:
+        """Whether converging a poorer point of the archive has led to a lower minimum than the search's best."""
+        search = self.search
+        if isinstance(search, PartitionedSearch) or self.should_stop():
+            return False
+        (cost,) = search.evaluator.compute_cost(minimum.point[None])
+        tolerance = ResidualStatistics.from_point(search.evaluator, minimum.point).get_cost_tolerance(cost)
+        return bool(cost < search.costs[0] - tolerance)
 
     def assess(self, minima: list[Minimum], status: Status) -> FitResult:
         seeder = self.seeders[0] if self.seeders else None
