@@ -24,6 +24,7 @@ from refl1d_ml.plots.records import Profile
 from refl1d_ml.selection.curve_limits import CurveLimits
 from refl1d_ml.selection.features import ProfileDraws, align_profile, find_shared_features
 from refl1d_ml.selection.materials import Radiation, parse_material
+from refl1d_ml.selection.periodic import find_bragg_peak
 from refl1d_ml.selection.specification import derive_specification
 
 Q = np.geomspace(0.008, 0.22, 140)
@@ -524,3 +525,22 @@ def test_compare_models_gives_no_layer_to_a_smooth_error(tmp_path, monkeypatch):
     assert comparison.best.name == "1"
     assert "systematic errors" in comparison.warnings[0]
     assert problems["1"].chisq() == pytest.approx(comparison.best.chisq)
+
+
+def test_faulty_point_is_not_a_bragg_peak():
+    q, r, dr, dq = simulate_table(make_stack((200, 4.5)), q=np.linspace(0.008, 0.22, 600)).T
+    r[400] *= 50
+    assert find_bragg_peak(CurveLimits(q, dq, r, dr)) is None
+
+
+def test_header_gives_xray_slds_and_guesses_no_density_of_a_compound(tmp_path):
+    tables = {"unpolarized": simulate_table(make_stack((100, 4)))}
+    specification = derive_specification(
+        [write_orso(tmp_path / "a.ort", tables, "air | Ni 20 | Si", "x-ray")], [], [], None, [], [{}]
+    )
+    slds = [
+        layer.quantities["rho"].start for layer in (specification.template.fixed_medium, *specification.stated_layers)
+    ]
+    assert slds == pytest.approx([20.07, 64.4], rel=0.01)
+    with pytest.raises(InputError, match="Give substrate="):
+        derive_specification([write_orso(tmp_path / "b.ort", tables, "air | Ni 20 | LaAlO3")], [], [], None, [], [{}])

@@ -21,6 +21,7 @@ from refl1d_ml.selection.materials import Material, Radiation, parse_formula
 
 MAX_SLABS = 200
 _MAX_REPETITIONS = 10_000  # the product of all repeat counts, checked before orsopy expands them
+_NONMETALS = {1, 5, 6, 7, 8, 9, 15, 16, 17, 34, 35, 53}  # atomic numbers; their compounds are up to twice as dense
 
 type Slab = tuple[Material, float]  # with its thickness in Å
 
@@ -48,7 +49,7 @@ def resolve_stack(data_source: Any, radiation: Radiation) -> list[Slab]:
     """
     if (model := getattr(getattr(data_source, "sample", None), "model", None)) is None:
         return []
-    energy = 1e3 * float(xray_energy(radiation.wavelength)) if radiation.kind == "xray" else None
+    energy = float(xray_energy(radiation.wavelength)) if radiation.kind == "xray" else None  # keV
     try:
         counts = re.findall(r"\d+(?=\s*\()|(?<='repetitions': )\d+", str(model.to_dict()))
         if math.prod(map(int, counts)) > _MAX_REPETITIONS:
@@ -89,8 +90,8 @@ class _LocalResolver(MaterialResolver):
     def resolve_elemental(self, formula: Any) -> float:
         """Adds the atoms' volumes, which suits alloys. The ranges of a stated layer allow for the error."""
         parsed = parse_formula(str(formula))
-        if parsed is None or not all(atom.density for atom in parsed.atoms):
-            raise ValueError(f"{formula} has an element of unknown density")
+        if parsed is None or any(not atom.density or atom.number in _NONMETALS for atom in parsed.atoms):
+            raise ValueError(f"{formula} is not an alloy of elements of known density")
         volume = sum(count * atom.mass / atom.density for atom, count in parsed.atoms.items())
         return float(avogadro_number * 1e-21 / volume)
 

@@ -25,6 +25,7 @@ def find_bragg_peak(curve: CurveLimits) -> tuple[float, int] | None:
             (distances > 1.2 * (high - low)) & (distances < center / 2) & side for side in (q < center, q > center)
         ]
         level = max((np.percentile(values[side], 90) for side in sides if side.any()), default=np.inf)
-        if count >= _MIN_REPEAT_COUNT and values[peak] > _MIN_PEAK_RATIO * level:
+        has_flanks = values[peak - 1 : peak + 2].min() > 2 * level  # unlike a faulty point
+        if count >= _MIN_REPEAT_COUNT and values[peak] > _MIN_PEAK_RATIO * level and has_flanks:
             return float(2 * np.pi / center), count
     return None

@@ -22,7 +22,8 @@ XRAY_SLD_LIMITS = (25.0, 160.0)  # of the upper bound: above silicon, and above 
 MAX_SLDS = {"neutron": 16.0, "xray": 200.0}  # to which a range may widen; nickel-58 has 13
 WATER_SLD_RANGE = (-0.6, 6.4)
 MAX_MAGNETIC_SLD = 6.0  # iron has 5
-NATIVE_OXIDE_THICKNESS = Range(6, 22, 12, scale=0)  # Å
+# Å. The blocks of liquid cells are cleaned by oxidation, and have more than a wafer.
+WAFER_OXIDE_THICKNESS, BLOCK_OXIDE_THICKNESS = Range(6, 15, 10, scale=0), Range(6, 22, 12, scale=0)
 TAIL_THICKNESS = Range(100, 3000, 500, scale=0)  # Å
 # Below these values in Å, a prior is uniform. Above them, each order of magnitude is equally probable.
 THICKNESS_SCALE, ROUGHNESS_SCALE = 10.0, 3.0
@@ -113,8 +114,8 @@ def build_native_oxide(
     if solvent and "solvent" not in free_layer:  # With one contrast, its pores are part of its SLD.
         slds.append(silica.rho + _MAX_OXIDE_POROSITY * (solvent.rho - silica.rho))
     quantities: dict[str, Range | float] = {
-        "thickness": NATIVE_OXIDE_THICKNESS,
-        "roughness": Range(MIN_ROUGHNESS, NATIVE_OXIDE_THICKNESS.high / 2, 3, ROUGHNESS_SCALE),
+        "thickness": (thickness := BLOCK_OXIDE_THICKNESS if solvent else WAFER_OXIDE_THICKNESS),
+        "roughness": Range(MIN_ROUGHNESS, thickness.high / 2, 3, ROUGHNESS_SCALE),
         "rho": Range(round(min(slds), 1), round(max(slds), 1), 0.95 * silica.rho),
         "irho": get_absorption(silica),
     }

@@ -18,8 +18,7 @@ DEFAULT_LAYER_COUNTS = range(6)
 _MAX_PASSES = 4
 _MAX_WIDENINGS = 2
 _SIGNIFICANT_GAIN = 2.0  # in log evidence
-_SEARCH_WINDOW = 10.0  # in log probability below the highest; the next stack after one beyond it gets a short search
-_SHORT_SEARCH = 0.3
+_SHORT_SEARCH = 0.3  # of the usual number of starts
 
 
 def get_best_candidate(candidates: Sequence[Candidate]) -> Candidate:
@@ -128,21 +127,16 @@ class ModelSearch:
             quantities["thickness"] = make_range(thickness.low, required, thickness.start, thickness.scale)
         # The data determine only a product with the thickness of a thin layer, or with the solvent fraction.
         is_resolved = layers[:, 0] > 2 * np.pi * thickness.low if "solvent" not in quantities else False
-        if (is_resolved & (layers[:, 2] > 0.99 * rho.high)).any() and rho.high < (
-            limit := ranges.MAX_SLDS[self.specification.radiation.kind]
-        ):
+        limit = ranges.MAX_SLDS[self.specification.radiation.kind]
+        if (is_resolved & (layers[:, 2] > 0.99 * rho.high)).any() and rho.high < limit:
             quantities["rho"] = make_range(rho.low, min(1.6 * rho.high, limit), rho.start)
         overrides, values = dict(self.template.overrides), best.read_values(best.best_point)
-        for name, bounds in best.ranges.items():
-            if (
-                name.startswith("intensity")
-                and not 1.01 * bounds.low < values[name] < 0.99 * bounds.high
-                and bounds.probability < 1
-            ):
-                low, high = (
-                    (bounds.low / 20, bounds.high) if values[name] < bounds.start else (bounds.low, 20 * bounds.high)
+        for name, (low, high, *prior) in best.ranges.items():
+            if name.startswith("intensity") and best.ranges[name].probability < 1:  # no plateau limits it
+                is_low, is_high = values[name] < 1.01 * low, values[name] > 0.99 * high
+                overrides |= (
+                    {name: make_range(low / 20**is_low, high * 20**is_high, *prior)} if is_low or is_high else {}
                 )
-                overrides[name] = make_range(low, high, *bounds[2:])
         if quantities == self.template.free_layer.quantities and overrides == self.template.overrides:
             return None
         return replace(self.template, free_layer=Layer("layer", quantities), overrides=overrides)
