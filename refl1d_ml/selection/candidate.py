@@ -23,10 +23,12 @@ from refl1d_ml.optimize.levenberg_marquardt import minimize_batch
 from refl1d_ml.optimize.mutations import MutationOperators
 from refl1d_ml.optimize.random_starts import sample_thickness
 from refl1d_ml.seeding.general.seeder import find_seeder
-from refl1d_ml.selection.template import BUFFER, CAP, NATIVE_OXIDE, TAIL, Range, Template
+from refl1d_ml.selection.template import NATIVE_OXIDE, TAIL, Range, Template
 
-# Log odds a priori, for each such layer.
-LAYER_LOG_ODDS, OXIDE_LOG_ODDS, TAIL_LOG_ODDS = math.log(0.25), math.log(20), math.log(0.1)
+OXIDE_LOG_ODDS, TAIL_LOG_ODDS = math.log(20), math.log(0.1)  # a priori
+# Beside a discrepancy, a layer has the prior odds LAYER_ODDS / (1 + thickness / LAYER_SCALE)². A thick one has fringes
+# to match any residual, and a real one gains far more than that.
+LAYER_ODDS, LAYER_SCALE = 0.6, 50.0
 SEARCH_FITS_PER_LAYER = 48
 INSERTIONS_PER_LAYER = 32
 _SCREENING_STEPS = 5  # for each start; only the best are then converged
@@ -81,8 +83,9 @@ class Candidate(Hypothesis):
         template = self.template
         self.log_prior = TAIL_LOG_ODDS * template.has_layer(TAIL)
         if not self.noise.is_white:
-            layer_count = template.layer_count + template.has_layer(BUFFER) + template.has_layer(CAP)
-            self.log_prior += LAYER_LOG_ODDS * layer_count + OXIDE_LOG_ODDS * template.has_layer(NATIVE_OXIDE)
+            thicknesses = self.read_layers(self.best_point[None])[0, :, THICKNESS]
+            self.log_prior += float(np.log(LAYER_ODDS / (1 + thicknesses / LAYER_SCALE) ** 2).sum())
+            self.log_prior += OXIDE_LOG_ODDS * template.has_layer(NATIVE_OXIDE)
 
     def read_values(self, points: FloatArray) -> dict[str, FloatArray]:
         """By parameter name, each (point,)."""

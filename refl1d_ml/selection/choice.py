@@ -51,7 +51,8 @@ def choose_model(
         raise KeyboardInterrupt
     result = _add_findings(result, search, chosen, template, evidence, load_warnings)
     models[chosen] = replace(models[chosen], result=result)
-    comparison = ModelComparison.from_models([*models.values()], models[chosen], None)
+    thickness = next(iter(problem.models)).sample.thickness.value
+    comparison = ModelComparison.from_models([*models.values()], models[chosen], None, reported_thicknesses=[thickness])
     reasons = _list_unresolved_reasons(search, chosen, comparison)
     return BuiltModel(result, replace(comparison, warnings=tuple(reasons)), not reasons, problem, template)
 

@@ -76,8 +76,14 @@ class ModelComparison:
 
     @classmethod
     def from_models(
-        cls, fitted: Sequence[FittedModel], chosen: FittedModel, error_scale: float | None, warnings: Sequence[str] = ()
+        cls,
+        fitted: Sequence[FittedModel],
+        chosen: FittedModel,
+        error_scale: float | None,
+        warnings: Sequence[str] = (),
+        reported_thicknesses: Sequence[float] = (),
     ) -> Self:
+        """The interval of the total thickness also covers `reported_thicknesses` in Å."""
         fitted = sorted(fitted, key=lambda model: (model is not chosen, -model.log_probability))
         values = np.array([model.log_probability for model in fitted])
         is_good, probabilities, draws = values >= values.max() - GOOD_MODEL_WINDOW, softmax(values), []
@@ -89,7 +95,8 @@ class ModelComparison:
         thicknesses, best = np.array([item.thicknesses for item in good_draws]), draws[0].thicknesses[0]
         weights = np.broadcast_to(probabilities[is_good, None], thicknesses.shape)
         median = np.quantile(thicknesses, 0.5, weights=weights, method="inverted_cdf")
-        total = Interval(*map(float, (median, *compute_envelope(list(thicknesses)))))
+        low, high = compute_envelope([*thicknesses, *(np.array([value]) for value in reported_thicknesses)])
+        total = Interval(float(median), float(low), float(high))
         agreement = np.average(abs(thicknesses - best) <= THICKNESS_ATOL + THICKNESS_RTOL * best, weights=weights)
         features.insert(
             0, f"The total thickness is {total.low:.1f} to {total.high:.1f} Å." if total.high else "There is no layer."

@@ -12,7 +12,7 @@ from refl1d_ml.selection.candidate import Candidate
 from refl1d_ml.selection.curve_limits import CurveLimits
 from refl1d_ml.selection.periodic import MAX_REPEAT_COUNT, find_bragg_peak
 from refl1d_ml.selection.specification import SampleSpecification
-from refl1d_ml.selection.template import BUFFER, CAP, Layer, Range, Template, make_range
+from refl1d_ml.selection.template import Layer, Range, Template, make_range
 
 DEFAULT_LAYER_COUNTS = range(6)
 _MAX_PASSES = 4
@@ -161,6 +161,13 @@ class ModelSearch:
                 candidate.insert_layer(candidates[0])
             candidate.run_search(_SHORT_SEARCH)
             candidate.mutate_minima()
+        if (
+            get_best_candidate([*free, *candidates]) is candidate
+            and not candidate.noise.is_white
+            and count + 1 in self.layer_counts
+        ):
+            template = replace(template, layer_count=count + 1)
+            _search_next_candidate(candidates, self._make_candidate(oxide.name, template, candidate))
         _exchange_minima(candidates)
         return candidates
 
@@ -191,13 +198,13 @@ class ModelSearch:
 
         def add_layer(name: str, count: int) -> Candidate:
             layers = [Layer(name, {**free, "thickness": make_range(0.1 * period, 4 * period, period, scale=period)})]
-            below, above = (layers, []) if name == BUFFER else ([], layers)
+            below, above = (layers, []) if name == "buffer" else ([], layers)
             template = replace(self.template, known_layers=[*known, *below, *pair * count], top_layers=above)
-            candidate = self._make_candidate(f"{BUFFER} + " * bool(below) + f"{count} periods", template, plain)
+            candidate = self._make_candidate("buffer + " * bool(below) + f"{count} periods", template, plain)
             candidate.add_layer(plain, name)
             return candidate
 
-        return [plain, *(_maximize_over_count(partial(add_layer, name), count - 1)[1] for name in (BUFFER, CAP))]
+        return [plain, *(_maximize_over_count(partial(add_layer, name), count - 1)[1] for name in ("buffer", "cap"))]
 
 
 def _maximize_over_count(search: Callable[[int], Candidate], count: int) -> tuple[int, Candidate]:

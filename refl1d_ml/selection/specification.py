@@ -177,7 +177,8 @@ def _find_media(
         return [replace(slabs[0][0], rho=0, irho=0) if slabs[0][0].is_gas else slabs[0][0] for slabs in stated]
     if role == "substrate":
         raise InputError(
-            "The file does not state its substrate, or its density is unknown. Give substrate=, such as Si, SiO2@2.2 or an SLD."
+            "The file does not state its substrate, or its density is unknown. "
+            "Give substrate=, such as Si, SiO2@2.2 or an SLD."
         )
     if any(stated):
         assumptions.append("The ambient medium is assumed to be air. Give ambient= to state it.")

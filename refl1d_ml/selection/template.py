@@ -17,7 +17,7 @@ from refl1d_ml.measurements.instrument import with_instrument
 from refl1d_ml.measurements.load import load
 from refl1d_ml.measurements.log_experiment import LogExperiment
 
-NATIVE_OXIDE, TAIL, BUFFER, CAP = "native oxide", "diffuse tail", "buffer", "cap"  # names of layers
+NATIVE_OXIDE, TAIL = "native oxide", "diffuse tail"  # names of layers
 _DOCSTRING = '''"""Written by refl1d-ml fit. Lengths are in Å, and SLDs in 1e-6/Å².
 
 To fit it again: refl1d model.py --fit=ml --batch --export=results
