@@ -83,6 +83,32 @@ def test_small_q_shift_is_reported_if_it_moves_a_parameter():
     assert not refl1d_ml.fit(FitProblem(problem.active_model), seed=0).diagnostics
 
 
+def read_quoted_value(message, name):
+    return tuple(map(float, re.search(rf"{name} (\S+) \+/- (\S+)", message).groups()))
+
+
+@pytest.mark.parametrize("shift", [3e-4, -1.5e-3])
+def test_quoted_shift_and_values_are_those_of_the_refit(shift):
+    problem = make_film_problem()
+    probe = problem.active_model.probe
+    probe.Q = probe.Q - shift
+    probe._apply_oversamplings()
+    message = get_messages(refl1d_ml.fit(problem, seed=0))["q_shift"]
+    problem.active_model.probe = refl1d_ml.with_q_offset(probe, limit=3e-3)
+    refit = refl1d_ml.fit(FitProblem(problem.active_model), seed=0)
+    for name, label in ("A shift of", "q_offset"), ("film thickness =", "film thickness"):
+        (value, stderr), index = read_quoted_value(message, name), refit.labels.index(label)
+        assert value == pytest.approx(refit.x[index], abs=0.3 * stderr)
+        assert stderr == pytest.approx(refit.stderr[index], rel=0.1)
+
+
+def test_quoted_shift_of_real_film_does_not_depend_on_the_seed(shared):
+    for seed in range(6):
+        result = refl1d_ml.fit(load_problem(shared / "problems" / "polymer_film.py"), seed=seed)
+        assert result.q_shift == pytest.approx(-7.99e-4, abs=1e-5)  # from a fit with `with_q_offset`
+        assert read_quoted_value(result.message, "D2O rho =") == pytest.approx((5.888, 0.14), abs=0.01)
+
+
 @pytest.mark.parametrize("seed", range(8))  # some end with the inert roughness on a bound
 def test_unconstrained_parameter_and_combination_are_named(seed):
     sample = SLD("Si", rho=2.07)(0, 3) | SLD("twin", rho=5)(50, 4) | SLD("film", rho=5)(100, 5) | air

@@ -14,9 +14,7 @@ from refl1d.names import (
     FitProblem,
     Magnetism,
     Material,
-    NeutronProbe,
     PolarizedQProbe,
-    ProbeSet,
     QProbe,
     air,
 )
@@ -27,12 +25,11 @@ import refl1d_ml
 from refl1d_ml import InputError, add_proximity_layer, magnetize
 from refl1d_ml.cli.main import main
 from refl1d_ml.forward.factory import build_evaluator
-from refl1d_ml.proximity import instrument, units
+from refl1d_ml.inference.instrument_model import GrossError
+from refl1d_ml.proximity import units
 from refl1d_ml.proximity.hypotheses import find_separate_models
 from refl1d_ml.proximity.imperfections import Imperfection, augment_problem
-from refl1d_ml.proximity.instrument import Efficiencies, InstrumentEvaluator
 from refl1d_ml.proximity.odds import Odds, combine_odds
-from refl1d_ml.proximity.shared_errors import ErrorBasis, GrossError, build_error_basis
 from refl1d_ml.proximity.simulation import measure, polarized_probe
 from refl1d_ml.proximity.temperatures import find_temperature, parse_temperature
 
@@ -206,81 +203,6 @@ def test_magnet_behind_spacer_and_across_two_layers_is_graded():
     augmented.problem.model_update()
     z, _, _, rho_m, _ = augmented.problem.active_model.magnetic_smooth_profile(1)
     np.testing.assert_allclose(np.interp([45, 65, 85], z, rho_m), [2.85, 3, 3.15], atol=0.02)
-
-
-@pytest.mark.parametrize("q_offset", [0, 3e-4])
-@pytest.mark.parametrize("has_spin_flip", [False, True])
-def test_instrument_cost_and_gradient_match_explicit_least_squares(has_spin_flip, q_offset):
-    rng, sample = np.random.default_rng(0), build_stack()
-    sample["magnet"].magnetism.thetaM.value = 240
-    grids = [np.linspace(0.01, 0.1, 150) + q_offset * (index == 0) for index in range(4)]
-    sources = {0: [2, 1], 1: [3, 0], 2: [0, 3], 3: [1, 2]} if has_spin_flip else {0: [3], 3: [0]}
-    probes = [QProbe(q, q / 100, dR=q, background=1e-6) if i in sources else None for i, q in enumerate(grids)]
-    experiment = Experiment(sample=sample, probe=PolarizedQProbe(probes))
-    for index in sources:
-        theory = experiment.reflectivity()[index][1]
-        probes[index].R, probes[index].dR = theory * rng.normal(1.03, 0.02, 150) + 1e-6, 0.02 * theory
-    problem = FitProblem(experiment)
-    inner = build_evaluator(problem)
-    point = inner.space.normalize(problem.getp() + 0.01)
-    evaluator = InstrumentEvaluator(inner, Efficiencies(), ErrorBasis(inner.data, {}))
-
-    def compute_expected_cost(point):
-        problem.setp(inner.space.denormalize(point))
-        curves, cost = experiment.reflectivity(), 0.0
-        for index, source_indices in sources.items():
-            probe, (q, theory) = probes[index], curves[index]
-            leaked = [np.interp(q, *curves[source], left=np.nan, right=np.nan) - theory for source in source_indices]
-            leaked = np.nan_to_num(leaked)
-            background = np.full(150, np.quantile(np.hypot(probe.R, probe.dR), instrument.BACKGROUND_QUANTILE))
-            columns = np.array([instrument.SCALE_STD * theory, background, *instrument.UNKNOWN_LEAKAGE_STD * leaked])
-            residuals = (probe.R - theory - instrument.UNKNOWN_LEAKAGE_MEAN * leaked.sum(axis=0)) / probe.dR
-            design = np.vstack([(columns / probe.dR).T, np.eye(len(columns))])
-            cost += np.linalg.lstsq(design, np.append(residuals, np.zeros(len(columns))))[1][0] / 2
-        return cost
-
-    assert evaluator.compute_cost(point[None])[0] == pytest.approx(compute_expected_cost(point), rel=1e-4)
-    steps = 1e-5 * np.eye(len(point))[inner.space.parameter_slice]
-    expected = [(compute_expected_cost(point + step) - compute_expected_cost(point - step)) / 2e-5 for step in steps]
-    (normal,), _ = evaluator.compute_normal_equations(point[None], inner.residual_transform)
-    np.testing.assert_allclose(normal[1:, 0][inner.space.parameter_slice], expected, atol=2e-3 * np.abs(expected).max())
-
-
-def test_error_basis_matches_refl1d_with_another_resolution_and_leaves_probes_unchanged():
-    def build_problem(resolution):
-        return FitProblem(Experiment(sample=build_stack(), probe=polarized_probe(1e-7, resolution)))
-
-    def compute_curve(problem):
-        return np.hstack([r for _, r in problem.active_model.reflectivity()[::3]])
-
-    problem = build_problem(5e-4)
-    measure(problem, seed=0)
-    evaluator, original = build_evaluator(problem), compute_curve(problem)
-    basis = build_error_basis(evaluator, evaluator.space.normalize(problem.getp()))
-    for change, factor in zip(basis.changes[None], (0.8, 1.25), strict=False):
-        expected = build_problem(factor * 5e-4)
-        expected.setp(problem.getp())
-        np.testing.assert_allclose(original + change, compute_curve(expected), rtol=1e-6)
-    problem.model_update()
-    np.testing.assert_array_equal(compute_curve(problem), original)
-
-
-def test_shared_terms_give_cost_of_their_covariance():
-    problem = FitProblem(Experiment(sample=build_stack(), probe=polarized_probe(1e-6)))
-    measure(problem, seed=0)
-    inner = build_evaluator(problem)
-    point = inner.space.normalize(problem.getp())
-    basis = build_error_basis(inner, point)
-    plain, evaluator = (
-        InstrumentEvaluator(inner, Efficiencies(**IDEAL), item) for item in (basis._replace(changes={}), basis)
-    )
-    residuals = plain.compute_jacobian(point[None])[0, 0]
-    columns = plain._project(np.vstack([basis.reflectivity, *basis.changes.values()])[None], None)[0, 1:]
-    covariance = np.eye(len(residuals)) + columns.T @ columns
-    expected = residuals @ np.linalg.solve(covariance, residuals) / 2
-    assert evaluator.compute_cost(point[None])[0] == pytest.approx(expected, rel=1e-5)
-    factors = [item.compute_log_occam_factors(point[None], inner.residual_transform)[0] for item in (evaluator, plain)]
-    assert factors[0] - factors[1] == pytest.approx(-np.linalg.slogdet(covariance)[1] / 2, rel=1e-5)
 
 
 @pytest.mark.parametrize("magnetization", [0, 12])
@@ -492,7 +414,7 @@ def test_weak_residual_structure_gives_undecided_with_estimates_and_location():
     result = refl1d_ml.proximity(problem, "interface")
     assert (result.verdict, result.probability, result.product is not None) == ("undecided", 0.5, True)
     assert result.misfit_q_range == pytest.approx((0.08, 0.1), abs=0.005)
-    assert "mainly in R--" in result.reason
+    assert "mainly in curve 1 --" in result.reason
 
 
 def test_layer_stronger_than_its_range_is_reported_on_bound():
@@ -518,6 +440,15 @@ def test_negative_moment_is_found_under_normal_prior():
     problem.model_reset()
     result = refl1d_ml.proximity(problem, "interface")
     assert (result.verdict, result.magnetization.value) == ("present", pytest.approx(-60, abs=15))
+
+
+@pytest.mark.parametrize("magnetization", [-15, -60])
+def test_layer_of_opposite_sign_is_reported_and_not_absent(magnetization):
+    perturb = override("interface", rhoM=units.sld_of_magnetization(magnetization))
+    result = refl1d_ml.proximity(simulate_film(0, perturb=perturb, background=1e-9), "interface")
+    assert result.verdict == "undecided"
+    assert result.reason.startswith("The data prefer a layer of the opposite sign")
+    assert float(result.reason.split("product ")[1].split()[0]) == pytest.approx(18 * magnetization, rel=0.4)
 
 
 def build_two_temperature_problem():
@@ -592,7 +523,9 @@ def test_series_writes_outputs_survives_bad_input_and_resumes(tmp_path, capsys):
     arguments = EXAMPLES / "bi2se3_eus.py", "50K", "=bad", "5K", "--layer", "proximity", "--json", "--out", tmp_path
     exit_status, output, _ = run_command(capsys, *arguments)
     warm, _, cold = rows = json.loads(output)
-    assert (exit_status, [row["verdict"] for row in rows]) == (1, ["absent", None, "present"])
+    assert (exit_status, [row["verdict"] for row in rows]) == (1, ["undecided", None, "present"])
+    assert warm["probability"] < 0.08
+    assert "but not of the opposite one" in warm["message"]
     assert cold["thickness_A_low"] < 16 < cold["thickness_A_high"]
     assert cold["moment_muB_low"] < 1.4 * np.exp(-((5 / 16) ** 2)) < cold["moment_muB_high"]
     for row in warm, cold:
@@ -700,21 +633,3 @@ def test_detection_limit_of_perpendicular_moment_separates_detected_from_undetec
     assert strong.verdict == "present" and strong.detection_limit < strong.product.low
     limit = units.sld_of_magnetization(strong.detection_limit / 20)
     assert compute_verdict(2 * limit).verdict == "present" != compute_verdict(limit / 3).verdict
-
-
-@pytest.mark.parametrize("is_back", [False, True])
-def test_error_basis_follows_q_shift_and_separates_models(is_back):
-    sample = build_stack()
-    parts = [NeutronProbe(T=np.linspace(*limits, 150), dT=0.01, L=4.75, dL=0.02) for limits in ((0.2, 1.2), (1, 2.5))]
-    for part in parts:
-        part.back_reflectivity = is_back
-    unpolarized = SLD("Si", rho=2)(0, 3) | SLD("film", rho=4)(80, 3) | SLD("D2O", rho=6.3)
-    models = [Experiment(sample=sample, probe=polarized_probe(1e-7)), Experiment(unpolarized, ProbeSet(parts))]
-    evaluator = build_evaluator(FitProblem(models), needs_data=False)
-    point = evaluator.space.with_q_shift(evaluator.space.get_center(), 6e-4)
-    basis = build_error_basis(evaluator, point)
-    is_first = np.arange(len(evaluator.data)) < 512
-    assert not basis.changes[None][0, ~is_first].any() and not basis.changes[None][1, is_first].any()
-    integration_errors = basis.changes[None][4:6].sum(axis=0) / basis.reflectivity
-    for model_errors in integration_errors[is_first], integration_errors[~is_first]:
-        assert 0 < np.median(np.abs(model_errors)) < 2e-3  # an ignored shift would give about 4%

@@ -79,8 +79,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _build_job(arguments: argparse.Namespace) -> Any:
+    from refl1d_ml.inference.channel_terms import Efficiencies
     from refl1d_ml.proximity.batch_job import ProximityJob
-    from refl1d_ml.proximity.instrument import Efficiencies
     from refl1d_ml.scripts.loader import Script
 
     script = Script.read(arguments.script)

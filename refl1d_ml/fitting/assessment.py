@@ -13,7 +13,7 @@ from refl1d_ml.fitting.identifiability import diagnose_bounds, diagnose_unconstr
 from refl1d_ml.fitting.misfit import diagnose_misfit
 from refl1d_ml.fitting.posterior import PosteriorSummary
 from refl1d_ml.fitting.q_shift import LARGE_REDUCTION, QShiftEstimate, estimate_q_shift
-from refl1d_ml.fitting.resolution_checks import check_resolution_width, check_sampling
+from refl1d_ml.fitting.resolution_checks import check_q_oversampling, check_resolution_width
 from refl1d_ml.fitting.result import FitResult, Solution, Status
 from refl1d_ml.fitting.settings import FitSettings
 from refl1d_ml.fitting.snapshot import add_bands, take_snapshot
@@ -105,17 +105,17 @@ def _diagnose_fit(
     if search.should_stop():  # the checks below assume a minimum
         return findings, q_shift
 
-    symptoms = list(q_shift.diagnostics)
-    if evaluator.datasets and (undersampled := check_sampling(search, estimate)):
+    secondary_diagnostics = list(q_shift.diagnostics)
+    if evaluator.datasets and (undersampled := check_q_oversampling(search, estimate)):
         diagnostic, corrected = undersampled
         findings.append(diagnostic)
         if corrected.chisq < (1 - LARGE_REDUCTION) * estimate.chisq:
             # Aliasing also causes misfits, shifts and values on bounds, so diagnose the corrected fit.
-            estimate, symptoms = corrected, []
+            estimate, secondary_diagnostics = corrected, []
     else:
         findings += check_resolution_width(search, estimate)
-    symptoms += [*diagnose_misfit(estimate), *diagnose_bounds(estimate), *diagnose_unconstrained(estimate)]
-    return findings + symptoms, q_shift
+    secondary_diagnostics += [*diagnose_misfit(estimate), *diagnose_bounds(estimate), *diagnose_unconstrained(estimate)]
+    return findings + secondary_diagnostics, q_shift
 
 
 def _draw_samples(

@@ -10,14 +10,18 @@ import numpy as np
 from refl1d_ml.arrays import BoolArray, FloatArray, IntArray
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.local_fits import StopCallback
+from refl1d_ml.forward.parameter_space import Q_SHIFT_UNIT, UNIFORM_PRECISION
 from refl1d_ml.forward.partitioned_evaluator import PartitionedEvaluator
 from refl1d_ml.forward.subproblem import Subproblem
 from refl1d_ml.inference.covariance import compute_discrete_covariance, invert_hessians
 from refl1d_ml.inference.error_scale import estimate_error_scale
+from refl1d_ml.inference.instrument_model import TermTest, compute_score_test
 from refl1d_ml.optimize.block_solver import SubproblemState, split_point
 from refl1d_ml.optimize.defect_correction import Minimum
+from refl1d_ml.optimize.residual_statistics import ResidualStatistics
 
 BOUND_TOLERANCE = 1e-6  # of a parameter's range
+MIN_SCORE = 4.0  # the predicted reduction of total χ² below which a term is not refitted
 ERROR_SCALE_GROUP_SIZE = 16  # consecutive blocks whose residuals give one estimate of the error scale
 
 
@@ -28,6 +32,7 @@ class Estimate:
     evaluator: Evaluator
     minimum: Minimum
     residuals: FloatArray  # (datum,) refl1d's
+    q_slopes: FloatArray  # (datum,) their derivatives by a shift of Q, in Å
     error_scale: float
     gradient: FloatArray  # (parameter,)
     hessian: FloatArray  # (parameter, parameter)
@@ -49,19 +54,21 @@ class Estimate:
             parameter_indices, data_indices = [np.arange(space.parameter_count)], [np.arange(len(evaluator.data))]
         model = _QuadraticModel(blocks, error_scale)
         count, inverse = space.parameter_count, model.covariance
-        residuals, gradient, hessian = np.zeros(len(evaluator.data)), np.zeros(count), np.zeros((count, count))
+        residuals, q_slopes = np.zeros((2, len(evaluator.data)))
+        gradient, hessian = np.zeros(count), np.zeros((count, count))
         covariance = compute_discrete_covariance(
             evaluator, point, transform.scale_errors(model.error_scale), should_stop
         )
         response = np.zeros((count, len(inverse.shared)))
         for index, (indices, data) in enumerate(zip(parameter_indices, data_indices, strict=True)):
             residuals[data], response[indices] = model.rows[index].data[0], inverse.responses[index]
+            q_slopes[data] = model.rows[index].q_slopes
             gradient[indices] += model.gradients[index]
             hessian[indices[:, None], indices] += model.hessians[index]
             covariance[indices[:, None], indices] += inverse.conditionals[index]
         covariance += response @ inverse.shared @ response.T
         jacobians = list(zip(parameter_indices, data_indices, (rows.data[1:] for rows in model.rows), strict=True))
-        return cls(evaluator, minimum, residuals, model.error_scale, gradient, hessian, covariance, jacobians)
+        return cls(evaluator, minimum, residuals, q_slopes, model.error_scale, gradient, hessian, covariance, jacobians)
 
     @classmethod
     def from_blocks(cls, blocks: Sequence[SubproblemState], error_scale: float | None) -> list[Self]:
@@ -75,6 +82,7 @@ class Estimate:
                 block.evaluator,
                 Minimum(block.point, block.cost, block.transform),
                 model.rows[index].data[0],
+                model.rows[index].q_slopes,
                 model.error_scale,
                 model.gradients[index] + embedding @ (total_gradient - shared_gradients[index]),
                 model.hessians[index] + embedding @ (total_hessian - shared_hessians[index]) @ embedding.T,
@@ -104,6 +112,22 @@ class Estimate:
         tolerance = np.fmin(BOUND_TOLERANCE * space.span, self.stderr / 10)
         return np.asarray((np.abs(self.x - space.limits) <= tolerance).any(axis=0))
 
+    @property
+    def is_noise(self) -> bool:
+        return ResidualStatistics.from_residuals(self.residuals, len(self.gradient)).is_noise
+
+    def needs_refit(self, test: TermTest) -> bool:
+        """Whether the tested term may be significant. A misfit can hide a term that is too large for a linear test."""
+        return not (self.is_noise and test.reduction < MIN_SCORE)
+
+    def compute_score_test(self, change: FloatArray) -> TermTest:
+        """For a term that adds `change` (datum,) to the residuals, with a coefficient that is uniform within ±1."""
+        couplings, scale = np.zeros((len(self.gradient), 1)), self.error_scale
+        for parameter_indices, data_indices, jacobian in self.jacobian_blocks:
+            couplings[parameter_indices, 0] += jacobian @ change[data_indices] / scale**2
+        precision = UNIFORM_PRECISION / 4
+        return compute_score_test(self.residuals / scale, change[None] / scale, couplings, self.covariance, precision)
+
     def list_moved_parameters(self, original: Estimate) -> list[str]:
         """Each parameter that is over 1σ from its `original` value, with both values, the largest change first."""
         stderr = np.fmin(self.stderr, original.stderr)
@@ -120,8 +144,9 @@ class _BlockRows:
 
     def __init__(self, block: SubproblemState) -> None:
         self.part, evaluator, row_count = block.subproblem, block.evaluator, 1 + block.evaluator.space.parameter_count
-        rows = evaluator.compute_jacobian(block.point[None], block.transform)[0, :row_count]
-        self.data = np.nan_to_num(rows, posinf=0, neginf=0)
+        rows = evaluator.compute_jacobian(block.point[None], block.transform)[0]
+        rows = np.nan_to_num(rows, posinf=0, neginf=0)
+        self.data, self.q_slopes = rows[:row_count], rows[1 + evaluator.space.q_shift_index] / Q_SHIFT_UNIT
         self.prior = block.compute_prior_rows(block.subproblem.prior_weights)[:row_count]
         self.data_slices = [dataset.data_slice for dataset in evaluator.datasets] or [slice(0, len(evaluator.data))]
         self.data_hessian: FloatArray

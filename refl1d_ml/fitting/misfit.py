@@ -1,12 +1,17 @@
 """Detects residuals that are not noise within the error bars, and locates them."""
 
 import numpy as np
+from scipy.ndimage import uniform_filter1d
 from scipy.special import chdtrc
 
 from refl1d_ml.arrays import FloatArray
 from refl1d_ml.fitting.diagnostics import Diagnostic, DiagnosticCode
 from refl1d_ml.fitting.estimate import Estimate
 from refl1d_ml.forward.datasets import Dataset
+from refl1d_ml.forward.evaluator import Evaluator
+from refl1d_ml.forward.local_fits import SolverStage
+from refl1d_ml.forward.residual_transform import ResidualTransform
+from refl1d_ml.optimize.levenberg_marquardt import minimize_batch
 from refl1d_ml.optimize.residual_statistics import estimate_autocorrelation
 from refl1d_ml.plots.records import format_curve_name
 
@@ -14,6 +19,11 @@ FALSE_ALARM_PROBABILITY = 1e-4  # of each test
 MIN_REPORTED_CHISQ = 1.25
 MIN_REPORTED_CORRELATION = 0.4
 _MEDIAN_OF_SQUARES = 0.455  # of standard normal residuals
+_SMOOTHING_WINDOW = 7  # points
+_REWEIGHTING_COUNT = 8
+_OUTLIER_RATIO = 2.5  # of the local to the typical χ²
+_MAX_LOCAL_FRACTION = 0.5  # of the points
+_DOMINANT_FRACTION = 0.8  # of the χ² within the range
 
 
 def diagnose_misfit(estimate: Estimate) -> list[Diagnostic]:
@@ -50,7 +60,7 @@ def diagnose_misfit(estimate: Estimate) -> list[Diagnostic]:
         remedy = "Check how dR was computed."
     location = ""
     if datasets and (is_local or is_correlated):
-        q, name = datasets[index].q[interval], _format_name(datasets[index], index)
+        q, name = datasets[index].q[interval], _format_name(datasets, index)
         location = (
             f": the largest residuals, {np.sqrt(worst.mean()):.3g} times dR, lie at Q = {q[0]:.4g} to {q[-1]:.4g} 1/A"
             + (f" of {name}" if len(datasets) > 1 else "")
@@ -60,6 +70,50 @@ def diagnose_misfit(estimate: Estimate) -> list[Diagnostic]:
         q = np.concatenate([dataset.q for dataset in datasets])
         location = f", at all Q from {q.min():.4g} to {q.max():.4g} 1/A"
     return [Diagnostic(DiagnosticCode.MISFIT, f"{finding}{location}. {remedy}")]
+
+
+def locate_misfit(
+    evaluator: Evaluator, transform: ResidualTransform, starts: FloatArray, bounds: FloatArray
+) -> tuple[tuple[float, float] | None, str]:
+    """The Q range in 1/Å with the largest excess of χ², if there is one, and its description.
+
+    The residuals are those of the best robust fit from `starts`, which that range does not distort.
+    """
+    datasets, fits = evaluator.datasets, (_fit_robustly(evaluator, transform, start, bounds) for start in starts)
+    squares, threshold = min(fits, key=lambda fit: np.log1p(fit[0]).sum())
+    q = np.concatenate([dataset.q for dataset in datasets])
+    order = np.argsort(q, kind="stable")
+    indices = order[_find_worst_interval([np.sqrt(np.minimum(squares[order], 10 * threshold))], threshold)[1]]
+    if not _SMOOTHING_WINDOW // 2 < len(indices) <= _MAX_LOCAL_FRACTION * len(q):
+        return None, "The misfit is not confined to one Q range."
+    low, high = q[indices[[0, -1]]].tolist()
+    is_inside = (low <= q) & (q <= high)
+    totals = np.array([(squares * is_inside)[dataset.data_slice].sum() for dataset in datasets])
+    index = int(totals.argmax())
+    channel = (
+        f", mainly in {_format_name(datasets, index)}" if totals[index] > _DOMINANT_FRACTION * totals.sum() else ""
+    )
+    return (low, high), (
+        f"The misfit is largest from Q = {low:.3g} to {high:.3g} 1/A{channel}. A fit that discounts this range has a "
+        f"chisq per point of {squares[is_inside].mean():.3g} there and {squares[~is_inside].mean():.3g} elsewhere."
+    )
+
+
+def _fit_robustly(
+    evaluator: Evaluator, transform: ResidualTransform, point: FloatArray, bounds: FloatArray
+) -> tuple[FloatArray, float]:
+    """The squared residuals (datum,) of a reweighted fit, and the local χ² above which it discounts the data."""
+    squares = np.nan_to_num(evaluator.compute_residuals(point, transform)) ** 2
+    for _ in range(_REWEIGHTING_COUNT):
+        local = np.hstack(
+            [uniform_filter1d(squares[item.data_slice], _SMOOTHING_WINDOW) for item in evaluator.datasets]
+        )
+        threshold = _OUTLIER_RATIO * max(float(np.median(local)), 1.0)
+        error_factors = np.maximum(local / threshold, 1)
+        stage = SolverStage(transform.scale_errors(error_factors), max_steps=20, tolerance=1e-3, damping=0.01)
+        (point,), _ = minimize_batch(evaluator, point[None], [stage], bounds)
+        squares = np.nan_to_num(evaluator.compute_residuals(point, stage.transform) * error_factors) ** 2
+    return squares, threshold
 
 
 def _find_worst_interval(curves: list[FloatArray], threshold: float) -> tuple[int, slice]:
@@ -74,5 +128,6 @@ def _find_worst_interval(curves: list[FloatArray], threshold: float) -> tuple[in
     return index, slice(start, stop)
 
 
-def _format_name(dataset: Dataset, index: int) -> str:
+def _format_name(datasets: list[Dataset], index: int) -> str:
+    dataset = datasets[index]
     return format_curve_name(str(dataset.probe.name or f"curve {index + 1}"), dataset.cross_section).replace("−", "-")

@@ -1,20 +1,16 @@
 """Repeats the end of a fit with another resolution: a converged integral, or the other reading of an unlabelled dQ."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from refl1d_ml.arrays import FloatArray
-from refl1d_ml.compat import get_models
 from refl1d_ml.fitting.diagnostics import Diagnostic, DiagnosticCode, format_list
 from refl1d_ml.fitting.estimate import Estimate
-from refl1d_ml.forward.datasets import get_component_experiments, get_component_probes
+from refl1d_ml.fitting.smearing import oversample_problem, preserve_probes
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.partitioned_evaluator import rebuild_evaluator
-from refl1d_ml.measurements.oversampling import DEFAULT_MAX_THICKNESS, oversample_probe
+from refl1d_ml.measurements.oversampling import DEFAULT_MAX_THICKNESS
 from refl1d_ml.optimize.defect_correction import (
     Minimum,
     apply_defect_correction,
@@ -24,58 +20,21 @@ from refl1d_ml.optimize.defect_correction import (
 from refl1d_ml.optimize.levenberg_marquardt import make_refinement_stages, minimize_batch
 from refl1d_ml.optimize.multistart import MultistartSearch
 from refl1d_ml.optimize.partitioned_search import find_best_minimum
-from refl1d_ml.optimize.residual_statistics import ResidualStatistics
 
-MIN_NODE_GROWTH = 1.1  # a probe that oversampling gives fewer new nodes is converged
 MAX_LOCAL_DEFECT = 0.15  # rms, relative to R; beyond it the best minimum may lie in another basin
-DECISIVE_REDUCTION = 16.0  # in total χ², in units of the variance of the remaining residuals
+SIGNIFICANT_REDUCTION = 16.0  # in total χ², in units of the variance of the remaining residuals
 MIN_RELATIVE_REDUCTION = 0.1
 CORRECTION_SIGMAS = 0.05  # the accuracy of the corrected values that a diagnostic gives
 
 
-@contextmanager
-def preserve_probes(problem: Any) -> Iterator[None]:
-    """Restore the attributes of every probe. Copying a problem would cost more than these checks do."""
-    probes = [model.probe for model in get_models(problem)]
-    probes += [component for probe in probes for _, component in get_component_probes(probe)]
-    states = [(probe, dict(vars(probe))) for probe in probes]
-    try:
-        yield
-    finally:
-        for probe, state in states:
-            vars(probe).clear()
-            vars(probe).update(state)
-        problem.model_update()
-
-
-def oversample_problem(problem: Any, x: FloatArray) -> tuple[bool, float]:
-    """Returns whether any probe needed it, and the largest thickness in Å that it allowed for."""
-    problem.setp(x)
-    max_thickness = 1.0 + 1.2 * max(
-        experiment.sample.thickness.value if hasattr(experiment, "sample") else DEFAULT_MAX_THICKNESS
-        for model in problem.models
-        for experiment in get_component_experiments(model)
-    )
-    has_grown = False
-    for probe in {id(model.probe): model.probe for model in get_models(problem)}.values():
-        node_count = len(probe.calc_Q)
-        oversample_probe(probe, max_thickness)
-        has_grown |= len(probe.calc_Q) > MIN_NODE_GROWTH * node_count
-    problem.model_update()
-    return has_grown, max_thickness
-
-
-def _is_decisively_better(candidate: Estimate, original: Estimate) -> bool:
+def _is_reduction_significant(candidate: Estimate, original: Estimate) -> bool:
     reduction = original.minimum.nllf - candidate.minimum.nllf
-    return 2 * reduction > DECISIVE_REDUCTION * max(candidate.chisq, 1.0)
+    return 2 * reduction > SIGNIFICANT_REDUCTION * max(candidate.chisq, 1.0)
 
 
 def _is_negligible(defect: FloatArray, estimate: Estimate) -> bool:
     """Whether one Gauss-Newton step puts the effect of this change of the residuals well below both thresholds."""
-    residuals, gradient = estimate.residuals + defect, np.zeros(len(estimate.gradient))
-    for parameter_indices, data_indices, jacobian in estimate.jacobian_blocks:
-        gradient[parameter_indices] += jacobian @ defect[data_indices]
-    step = -estimate.covariance @ gradient / estimate.error_scale**2
+    residuals, step = estimate.residuals + defect, estimate.compute_score_test(defect).response[:, 0]
     for parameter_indices, data_indices, jacobian in estimate.jacobian_blocks:
         residuals[data_indices] += step[parameter_indices] @ jacobian
     is_chisq_close = residuals @ residuals >= (1 - MIN_RELATIVE_REDUCTION / 2) * estimate.residuals @ estimate.residuals
@@ -90,10 +49,9 @@ def _evaluate_on_probes(evaluator: Evaluator, point: FloatArray, offset: FloatAr
     return Minimum(point, nllf, evaluator.residual_transform.add_offset(residuals - evaluator.compute_residuals(point)))
 
 
-def check_sampling(search: MultistartSearch, estimate: Estimate) -> tuple[Diagnostic, Estimate] | None:
+def check_q_oversampling(search: MultistartSearch, estimate: Estimate) -> tuple[Diagnostic, Estimate] | None:
     """If the probes' Q grids are too coarse for this fit: the diagnostic, and the fit with a converged integral."""
     evaluator, best, should_stop = estimate.evaluator, estimate.minimum, search.should_stop
-    is_noise = ResidualStatistics.from_residuals(estimate.residuals, evaluator.space.parameter_count).is_noise
     evaluate = evaluate_reference
     if not evaluator.fallback_reason:  # refl1d is up to 50 times slower than the kernel on the many further nodes
         offset = 0.0 if evaluator.is_exact else estimate.residuals - evaluator.compute_probe_residuals(best.point)
@@ -108,17 +66,17 @@ def check_sampling(search: MultistartSearch, estimate: Estimate) -> tuple[Diagno
         is_local = np.sqrt(np.mean(relative_defect**2)) <= MAX_LOCAL_DEFECT
         if is_local and _is_negligible(defect, estimate):
             return None
-        if is_local or is_noise or evaluator.fallback_reason:
+        if is_local or estimate.is_noise or evaluator.fallback_reason:
             min_reduction = (CORRECTION_SIGMAS * estimate.error_scale) ** 2 / 2
             minimum = apply_defect_correction(evaluator, start, should_stop, min_reduction, evaluate)
         else:
             evaluator = rebuild_evaluator(evaluator)
             minimum = find_best_minimum(search, evaluator, best.point)
         corrected = Estimate.from_minimum(evaluator, minimum, None, should_stop)
-    if is_noise and _is_decisively_better(estimate, corrected):
+    if estimate.is_noise and _is_reduction_significant(estimate, corrected):
         return None  # only data that refl1d simulated on these Q points fit the coarse integral and no other
     moved = corrected.list_moved_parameters(estimate)
-    is_better = _is_decisively_better(corrected, estimate)
+    is_better = _is_reduction_significant(corrected, estimate)
     if not (moved or (is_better and corrected.chisq < (1 - MIN_RELATIVE_REDUCTION) * estimate.chisq)):
         return None
     argument = f", max_thickness={2 * max_thickness:.0f}" if max_thickness > DEFAULT_MAX_THICKNESS else ""
@@ -137,9 +95,14 @@ def check_resolution_width(search: MultistartSearch, estimate: Estimate) -> list
     all_probes = {id(dataset.probe): dataset.probe for dataset in estimate.evaluator.datasets}.values()
     if not (probes := [probe for probe in all_probes if hasattr(probe, "alternative_dQ_factor")]):
         return []
+    residuals = estimate.evaluator.compute_probe_residuals(estimate.minimum.point)
     with preserve_probes(problem):
         for probe in probes:
             probe.dQ = getattr(probe, "dQo", probe.dQ) * probe.alternative_dQ_factor
+        problem.model_update()
+        change = estimate.evaluator.compute_probe_residuals(estimate.minimum.point) - residuals
+        if not estimate.needs_refit(estimate.compute_score_test(change)):
+            return []
         oversample_problem(problem, estimate.x)
         evaluator = rebuild_evaluator(estimate.evaluator)
         starts = np.vstack([estimate.minimum.point, search.points[:3]])
@@ -147,7 +110,7 @@ def check_resolution_width(search: MultistartSearch, estimate: Estimate) -> list
         points, costs = minimize_batch(evaluator, starts, stages, evaluator.space.get_bounds(), should_stop)
         minimum = evaluate_reference(evaluator, points[np.argmin(costs)])
         alternative = Estimate.from_minimum(evaluator, minimum, None, should_stop)
-    if not _is_decisively_better(alternative, estimate):
+    if not _is_reduction_significant(alternative, estimate):
         return []
     is_fwhm, moved = probes[0].alternative_dQ_factor < 1, alternative.list_moved_parameters(estimate)
     message = (

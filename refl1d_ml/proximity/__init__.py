@@ -5,14 +5,11 @@
     simulation       a simulated measurement
     hypotheses       the layer under test
     imperfections    the problem with a switch for the layer, and with the sample imperfections that mimic it
-    instrument       the scale, background and spin leakage of each cross-section
-    shared_errors    errors of the resolution, the alignment and the footprint
     script_fit       the fit of the script as it is written
     branches         the minima of each hypothesis with each subset of the imperfections
     comparison       their evidences
     odds             the log odds and their error, with replicates near a threshold
     detection_limit  the smallest detectable layer
-    misfit           the Q range that a model fails to describe
     verdict, result  `proximity` and its result, with its `notes`
     batch_job        a series of verdicts, with their `temperatures`
 

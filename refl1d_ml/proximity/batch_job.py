@@ -11,9 +11,9 @@ from refl1d_ml.batch.job import JobResult, Task, compute_digest
 from refl1d_ml.compat import get_models
 from refl1d_ml.errors import InputError
 from refl1d_ml.forward.datasets import get_component_probes, get_probe_array
+from refl1d_ml.inference.channel_terms import Efficiencies
 from refl1d_ml.plots.proximity import draw_fits
 from refl1d_ml.proximity.hypotheses import find_separate_models
-from refl1d_ml.proximity.instrument import Efficiencies
 from refl1d_ml.proximity.result import ProximityResult
 from refl1d_ml.proximity.temperatures import find_temperature
 from refl1d_ml.proximity.verdict import check_effort, proximity

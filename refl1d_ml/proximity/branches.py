@@ -1,27 +1,33 @@
 """The local minima of each hypothesis with each subset of the imperfections."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import combinations
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
 from scipy.special import betaln, chdtri, logit
 
 from refl1d_ml.arrays import FloatArray
+from refl1d_ml.fitting.smearing import compute_smeared_curves
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.local_fits import SolverStage
 from refl1d_ml.forward.parameter_space import MAX_Q_SHIFT
 from refl1d_ml.forward.residual_transform import ResidualTransform
+from refl1d_ml.inference.channel_terms import Efficiencies
 from refl1d_ml.inference.importance_sampling import ImportanceSampler
+from refl1d_ml.inference.instrument_model import (
+    GrossError,
+    InstrumentEvaluator,
+    InstrumentModel,
+    list_subsets,
+)
 from refl1d_ml.inference.likelihood import Likelihood
 from refl1d_ml.optimize.continuation import RANDOM_START_SCHEDULES, ContinuationSchedules
 from refl1d_ml.optimize.levenberg_marquardt import minimize_batch
+from refl1d_ml.optimize.minima_archive import MinimaArchive
 from refl1d_ml.optimize.multistart import MultistartSearch
 from refl1d_ml.proximity.hypotheses import LayerMap
 from refl1d_ml.proximity.imperfections import AugmentedProblem, Imperfection
-from refl1d_ml.proximity.instrument import Efficiencies, InstrumentEvaluator
-from refl1d_ml.proximity.shared_errors import ErrorBasis, GrossError, build_error_basis
 
 ERROR_FLOOR = 1e-3  # of R, added in quadrature: the accuracy limit of slab models and of reflectometers
 # A sample has each imperfection with one probability, drawn from this beta distribution. So they tend to co-occur.
@@ -50,8 +56,7 @@ class Branch:
     log_prior: float  # up to a constant
     evaluator: Evaluator
     bounds: FloatArray  # (2, coordinate)
-    minima: FloatArray  # (minimum, coordinate), the best first
-    costs: FloatArray  # (minimum,)
+    archive: MinimaArchive
     log_occam_factor: float = 0.0  # of the instrument terms; the two evidences below exclude it
     laplace_log_evidence: float = -np.inf
     sampler: ImportanceSampler | None = None
@@ -59,13 +64,16 @@ class Branch:
     effective_sample_size: float = 0.0
 
     @property
+    def best_point(self) -> FloatArray:
+        return self.archive.points[0]
+
+    @property
+    def best_cost(self) -> float:
+        return self.archive.best_cost
+
+    @property
     def is_fitted(self) -> bool:
-        return bool(np.isfinite(self.costs[0]))
-
-
-def _list_subsets[T](items: list[T]) -> list[tuple[T, ...]]:
-    """By increasing size."""
-    return [subset for size in range(len(items) + 1) for subset in combinations(items, size)]
+        return self.best_cost < np.inf
 
 
 class BranchSearch:
@@ -90,15 +98,15 @@ class BranchSearch:
         self._bounds = evaluator.space.get_bounds(0.0 if evaluator.fallback_reason else MAX_Q_SHIFT)
         self._present_bounds = self.layer.exclude_thin_layers(self._bounds)
         self.transform = self._build_transform(ERROR_FLOOR)
-        self.error_basis, starts = self._select_error_basis(efficiencies, starts)
+        self.instrument, starts = self._select_instrument(efficiencies, starts)
         self.instruments = [  # by whether the branch has LEAKAGE
-            InstrumentEvaluator(evaluator, item, self.error_basis)
+            replace(self.instrument, efficiencies=item).wrap_evaluator(evaluator)
             for item in (efficiencies.assume_ideal(), efficiencies)
         ]
         self.evaluator = cast(Evaluator, self.instruments[True])
         self.branches = [
             self._build_branch(is_present, frozenset(kinds))
-            for kinds in _list_subsets(self.kinds)
+            for kinds in list_subsets(self.kinds)
             for is_present in (True, False)
         ]
         self._fit_outer_branches(starts)
@@ -116,40 +124,40 @@ class BranchSearch:
     def get_best_branch(self, is_present: bool | None = None) -> Branch:
         """The branch with the lowest cost, by default of either hypothesis."""
         candidates = (branch for branch in self.branches if is_present in (None, branch.is_present))
-        return min(candidates, key=lambda branch: branch.costs[0])
+        return min(candidates, key=lambda branch: branch.best_cost)
 
     def get_likelihood(self, has_leakage: bool) -> Likelihood:
         return Likelihood(cast(Evaluator, self.instruments[has_leakage]), self._scaled_transform, self.noise)
 
     def get_cost_gain(self) -> float:
         """By how much the layer lowers the best cost, with scaled error bars."""
-        return (self.get_best_branch(False).costs[0] - self.get_best_branch(True).costs[0]) / self.noise.error_scale**2
+        return (
+            self.get_best_branch(False).best_cost - self.get_best_branch(True).best_cost
+        ) / self.noise.error_scale**2
 
-    def _select_error_basis(self, efficiencies: Efficiencies, starts: FloatArray) -> tuple[ErrorBasis, FloatArray]:
-        """The basis and `starts`. If those misfit, a better fit precedes them, and selects the gross errors."""
+    def _select_instrument(self, efficiencies: Efficiencies, starts: FloatArray) -> tuple[InstrumentModel, FloatArray]:
+        """The model and `starts`. If those misfit, a better fit precedes them, and selects the gross errors."""
         evaluator, point = self._sample_evaluator, starts[0]
-        basis = build_error_basis(evaluator, point)
+        model = InstrumentModel.from_point(evaluator, point, efficiencies, compute_smeared_curves)
         max_cost = _MAX_CHISQ * len(evaluator.data) / 2
         if evaluator.compute_cost(point[None], self.transform)[0] < max_cost:
-            return basis.select([]), starts
+            return model.select_gross_errors([]), starts
         for _ in range(_MAX_BASIS_UPDATES):
-            instrument, stage = InstrumentEvaluator(evaluator, efficiencies, basis), self._build_stage(is_coarse=False)
-            (point,), (cost,) = minimize_batch(cast(Evaluator, instrument), point[None], [stage], self._bounds)
-            basis = build_error_basis(evaluator, point)
+            wrapped, stage = model.wrap_evaluator(evaluator), self._build_stage(is_coarse=False)
+            (point,), (cost,) = minimize_batch(cast(Evaluator, wrapped), point[None], [stage], self._bounds)
+            model = InstrumentModel.from_point(evaluator, point, efficiencies, compute_smeared_curves)
             if cost < max_cost:
                 break
-        noise = instrument.estimate_noise(point, self.transform)
-        transform = self.transform.scale_errors(noise.error_scale)
+        noise = wrapped.estimate_noise(point, self.transform)
+        tests = model.compute_score_tests(evaluator, point, self.transform.scale_errors(noise.error_scale))
         if not noise.correlation:  # The error bars are too small, and their factor must not multiply the floor.
             self.transform = self._build_transform(ERROR_FLOOR / noise.error_scale)
 
-        def compute_penalized_chisq(kinds: tuple[GrossError, ...]) -> float:
-            instrument = InstrumentEvaluator(evaluator, efficiencies, basis.select(kinds))
-            penalty = sum(chdtri(len(basis.changes[kind]), _GROSS_ERROR_SIGNIFICANCE) for kind in kinds)
-            return instrument.approximate_min_chisq(point, transform) + penalty
+        def compute_excess(kinds: tuple[GrossError, ...]) -> float:
+            limits = (chdtri(len(model.gross_changes[kind]), _GROSS_ERROR_SIGNIFICANCE) for kind in kinds)
+            return tests[kinds].reduction - sum(limits)
 
-        kinds = min(_list_subsets(basis.gross_errors), key=compute_penalized_chisq)
-        return basis.select(kinds), np.vstack([point, starts])
+        return model.select_gross_errors(max(tests, key=compute_excess)), np.vstack([point, starts])
 
     def _build_transform(self, error_floor: float) -> ResidualTransform:
         evaluator = self._sample_evaluator
@@ -170,9 +178,8 @@ class BranchSearch:
         log_prior = betaln(alpha + flags.count(True), beta + flags.count(False))
         log_prior += logit(ABSORPTION_PROBABILITY) * (Imperfection.ABSORPTION in imperfections)
         evaluator = cast(Evaluator, self.instruments[Imperfection.LEAKAGE in imperfections])
-        return Branch(
-            is_present, imperfections, float(log_prior), evaluator, bounds, self.origin[None], np.array([np.inf])
-        )
+        archive = MinimaArchive(len(self.origin), _MAX_MINIMA)
+        return Branch(is_present, imperfections, float(log_prior), evaluator, bounds, archive)
 
     def _fit_outer_branches(self, starts: FloatArray) -> None:
         """Fit the branches with no, one and all imperfections from `starts`, and estimate the noise."""
@@ -182,7 +189,7 @@ class BranchSearch:
             self.fit_branch(branch, np.vstack([starts, self._select_starts(branch), self._randomize(starts, count)]))
         self._exchange_minima(branches)
         best = self.get_best_branch()
-        self.noise = cast(InstrumentEvaluator, best.evaluator).estimate_noise(best.minima[0], self.transform)
+        self.noise = cast(InstrumentEvaluator, best.evaluator).estimate_noise(best.best_point, self.transform)
 
     def iter_neighbor_starts(self, parent: Branch) -> Iterator[tuple[Branch, FloatArray]]:
         """The branches that differ from `parent` by the layer or by one imperfection, each with its starts."""
@@ -190,7 +197,7 @@ class BranchSearch:
             difference = branch.imperfections ^ parent.imperfections
             if len(difference) + (branch.is_present != parent.is_present) == 1:
                 added = difference & branch.imperfections & _MULTIMODAL_IMPERFECTIONS
-                points = np.repeat(parent.minima[:1], 1 + len(added), axis=0)
+                points = np.repeat(parent.archive.points[:1], 1 + len(added), axis=0)
                 for kind in added:
                     points[-1, self.amplitude_indices[kind]] += _START_AMPLITUDE
                 yield branch, points
@@ -206,8 +213,8 @@ class BranchSearch:
             self.list_nested_branches(branch),
             [b for b in self.branches if b.imperfections == branch.imperfections],
         )
-        best = [min(group, key=lambda other: other.costs[0]) for group in groups if group]
-        return np.array([b.minima[0] for b in best if b.is_fitted]).reshape(-1, len(self.origin))
+        best = [min(group, key=lambda other: other.best_cost) for group in groups if group]
+        return np.array([b.best_point for b in best if b.is_fitted]).reshape(-1, len(self.origin))
 
     def _randomize(self, starts: FloatArray, count: int) -> FloatArray:
         """`count` copies of `starts`, with a random layer and small random imperfections."""
@@ -220,30 +227,30 @@ class BranchSearch:
 
     def fit_branch(self, branch: Branch, starts: FloatArray, is_coarse: bool = False) -> None:
         """Add the minima that local fits reach from `starts`."""
-        points, costs = minimize_batch(branch.evaluator, starts, [self._build_stage(is_coarse)], branch.bounds)
-        points, costs = np.vstack([points, branch.minima]), np.append(costs, branch.costs)
-        order = np.argsort(costs, kind="stable")[:_MAX_MINIMA]
-        branch.minima, branch.costs = points[order], costs[order]
+        stages = [self._build_stage(is_coarse)]
+        branch.archive.add_minima(*minimize_batch(branch.evaluator, starts, stages, branch.bounds))
 
     def _exchange_minima(self, branches: list[Branch]) -> None:
         """Restart each branch from the hypotheses' best minima: one that is left in a local minimum biases the odds."""
         previous_costs = np.full(2, np.inf)
         for _ in range(_MAX_EXCHANGES):
             best = [self.get_best_branch(is_present) for is_present in (True, False)]
-            costs = np.array([branch.costs[0] for branch in best])
+            costs = np.array([branch.best_cost for branch in best])
             if (costs > previous_costs - 1).all():
                 break
             for branch in branches:
-                if starts := [other.minima[0] for other in best if other.costs[0] < branch.costs[0] - _NEGLIGIBLE_GAIN]:
+                if starts := [
+                    other.best_point for other in best if other.best_cost < branch.best_cost - _NEGLIGIBLE_GAIN
+                ]:
                     self.fit_branch(branch, np.array(starts), is_coarse=True)
             previous_costs = costs
 
     def _try_starts(self, starts: FloatArray, branch: Branch) -> None:
         """Fit `branch` from `starts`. If that finds a better basin, refit every branch there."""
-        previous_cost = self.get_best_branch(branch.is_present).costs[0]
+        previous_cost = self.get_best_branch(branch.is_present).best_cost
         self.fit_branch(branch, starts)
-        if branch.costs[0] < previous_cost - _NEGLIGIBLE_GAIN * self.noise.error_scale**2:
-            self._fit_outer_branches(branch.minima[:1])
+        if branch.best_cost < previous_cost - _NEGLIGIBLE_GAIN * self.noise.error_scale**2:
+            self._fit_outer_branches(branch.archive.points[:1])
 
     def _search_null_hypothesis(self) -> FloatArray:
         """The best minima without the layer that random starts reach."""

@@ -60,13 +60,13 @@ class Comparison:
 
         The other branches take the minima of their best nested branch.
         """
-        expanded_costs = {branch: branch.costs[0] for branch in self.branches if not branch.imperfections}
+        expanded_costs = {branch: branch.best_cost for branch in self.branches if not branch.imperfections}
         self._approximate_evidences([branch for branch in self.branches if branch.is_fitted])
         for _ in range(len(self.search.kinds)):
             starts: dict[Branch, list[FloatArray]] = defaultdict(list)
             for parent in self._list_probable_branches():
-                if parent.costs[0] < expanded_costs.get(parent, np.inf) - self.search.noise.error_scale**2:
-                    expanded_costs[parent] = parent.costs[0]
+                if parent.best_cost < expanded_costs.get(parent, np.inf) - self.search.noise.error_scale**2:
+                    expanded_costs[parent] = parent.best_cost
                     for branch, points in self.search.iter_neighbor_starts(parent):
                         starts[branch] += list(points)
             for branch, branch_starts in starts.items():
@@ -74,8 +74,8 @@ class Comparison:
             self._approximate_evidences(list(starts))
         unfitted = [branch for branch in self.branches if not branch.is_fitted]
         for branch in unfitted:
-            nested = min(self.search.list_nested_branches(branch), key=lambda other: other.costs[0])
-            branch.minima, branch.costs = nested.minima, nested.costs
+            nested = min(self.search.list_nested_branches(branch), key=lambda other: other.best_cost)
+            branch.archive = nested.archive
         self._approximate_evidences(unfitted)
 
     def _list_probable_branches(self) -> list[Branch]:
@@ -108,7 +108,7 @@ class Comparison:
         for has_leakage in {Imperfection.LEAKAGE in branch.imperfections for branch in selection}:
             branches = [b for b in selection if (Imperfection.LEAKAGE in b.imperfections) == has_leakage]
             points, likelihood = (
-                np.array([branch.minima[0] for branch in branches]),
+                np.array([branch.best_point for branch in branches]),
                 self.search.get_likelihood(has_leakage),
             )
             costs = likelihood.compute_cost(points) + self.search.evaluator.prior.compute_cost(
@@ -122,7 +122,9 @@ class Comparison:
 
     def _run_round(self, branch: Branch) -> None:
         if branch.sampler is None:
-            minima = branch.minima[branch.costs <= branch.costs[0] + _MINIMUM_WINDOW * self.search.noise.error_scale**2]
+            minima = branch.archive.points[
+                branch.archive.costs <= branch.best_cost + _MINIMUM_WINDOW * self.search.noise.error_scale**2
+            ]
             likelihood = self.search.get_likelihood(Imperfection.LEAKAGE in branch.imperfections)
             branch.sampler = ImportanceSampler(likelihood, self._compute_log_prior, branch.bounds, minima, self._rng)
         branch.sampler.run_round(ROUND_SIZE if branch.sampler.round_count else FIRST_ROUND_SIZE)
@@ -202,7 +204,7 @@ class Comparison:
         ]
         log_weights = np.concatenate([log_prior + weights for log_prior, _, weights in samples])
         if not np.isfinite(log_weights).any():
-            return np.tile(self.search.get_best_branch(is_present).minima[0], (count, 1))
+            return np.tile(self.search.get_best_branch(is_present).best_point, (count, 1))
         cumulative = np.cumsum(np.exp(log_weights - log_weights.max()))
         indices = np.searchsorted(cumulative, (np.arange(count) + 0.5) / count * cumulative[-1])
         return np.concatenate([points for _, points, _ in samples])[self._rng.permutation(indices)]

@@ -45,7 +45,7 @@ class Imperfection(StrEnum):
     GRADED = "a magnetization of the magnet, or a density of the host, that varies with depth"
     INTERLAYER = "a non-magnetic interlayer at the magnet"
     ABSORPTION = "another absorption of the magnet than the script's"
-    LEAKAGE = "imperfect polarization"  # `InstrumentEvaluator` models this one
+    LEAKAGE = "imperfect polarization"  # `InstrumentModel` models this one
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ class AugmentedProblem:
     magnets: dict[int, Any]  # likewise the nearest uniform magnet, if there is one
 
 
-def augment_problem(problem: Any, name: str, tested_indices: list[int]) -> AugmentedProblem:
-    """A copy of `problem`, whose switch acts in the models `tested_indices`."""
+def augment_problem(problem: Any, name: str, tested_indices: list[int], sign: int = 1) -> AugmentedProblem:
+    """A copy of `problem`, whose switch acts in the models `tested_indices`. `sign` = -1 reverses the moment."""
     problem = deepcopy(problem)
     switch = Parameter(1.0, name=f"{name} switch").range(0, 1)
     builder = _ImperfectionBuilder(problem)
@@ -75,7 +75,7 @@ def augment_problem(problem: Any, name: str, tested_indices: list[int]) -> Augme
             index = find_layer_index(layers, name)
             spans = _find_nearest_magnets(problem, layers, index)
             if model_index in tested_indices:
-                layers[index].magnetism.rhoM = _derive(switch * layers[index].magnetism.rhoM)
+                layers[index].magnetism.rhoM = _wrap_expression(sign * switch * layers[index].magnetism.rhoM)
                 candidates = [span for span in spans if is_testable(problem, layers[span.start])]
                 if nearest := min(candidates, key=lambda span: _rank_magnet(layers, span, index), default=None):
                     magnets.setdefault(model_index, originals[nearest.start])
@@ -149,21 +149,21 @@ class _ImperfectionBuilder:
             slices = []
             for node, fraction in zip(_HOST_SLICE_NODES, _HOST_SLICE_FRACTIONS, strict=True):
                 factor = 1 + change * (node if host_index > index else 1 - node)
-                material = SLD(str(host), *(_derive(part * factor) for part in sld))
-                roughness = _derive(_HOST_SLICE_ROUGHNESS * host.thickness) if node < 1 else host.interface
-                slices.append(Slab(material, _derive(fraction * host.thickness), roughness))
+                material = SLD(str(host), *(_wrap_expression(part * factor) for part in sld))
+                roughness = _wrap_expression(_HOST_SLICE_ROUGHNESS * host.thickness) if node < 1 else host.interface
+                slices.append(Slab(material, _wrap_expression(fraction * host.thickness), roughness))
             layers[host_index : host_index + 1] = slices
 
     def _smear_edge(self, magnet: Any, lower: Any, side: str) -> None:
         """`lower` is the layer below the interface, which holds its nuclear roughness."""
         if not is_fitted(self._problem, lower.interface):
             roughening = self._get_amplitude(Imperfection.SMEARED, f"nuclear {side} {magnet}", MAX_ROUGHENING)
-            lower.interface = _derive(lower.interface + roughening)
+            lower.interface = _wrap_expression(lower.interface + roughening)
         width = getattr(magnet.magnetism, f"interface_{side}")
         if not is_fitted(self._problem, width):
             smearing = self._get_amplitude(Imperfection.SMEARED, f"{side} {magnet}", MAX_SMEARING)
             width = lower.interface if width is None else width
-            setattr(magnet.magnetism, f"interface_{side}", _derive(width + smearing))
+            setattr(magnet.magnetism, f"interface_{side}", _wrap_expression(width + smearing))
 
     def _free_absorption(self, layer: Any, probe: Any) -> None:
         """The absorption of Eu, Gd or Sm depends on the wavelength and the density, and scripts rarely fit it."""
@@ -176,7 +176,7 @@ class _ImperfectionBuilder:
             error = self._get_amplitude(
                 Imperfection.ABSORPTION, str(layer), MAX_ABSORPTION_ERROR, -MAX_ABSORPTION_ERROR
             )
-            layer.material = SLD(material.name, rho=_derive(rho), irho=_derive(irho * (1 + error)))
+            layer.material = SLD(material.name, rho=_wrap_expression(rho), irho=_wrap_expression(irho * (1 + error)))
 
     def _add_dead_layers(self, members: list[Any]) -> None:
         magnetism = members[0].magnetism
@@ -185,7 +185,7 @@ class _ImperfectionBuilder:
             if not is_fitted(self._problem, dead):
                 limit = MAX_DEAD_THICKNESS * member.thickness / (member.thickness**2 + 4 * MAX_DEAD_THICKNESS**2) ** 0.5
                 fraction = self._get_amplitude(Imperfection.DEAD, f"{side} {members[0]}", 1.0)
-                setattr(magnetism, f"dead_{side}", _derive(dead + fraction * limit + _GAP))
+                setattr(magnetism, f"dead_{side}", _wrap_expression(dead + fraction * limit + _GAP))
 
     def _grade_magnetization(self, members: list[Any]) -> list[Any]:
         """Slices with the same nuclear profile and dead layers, and a magnetization that is cubic in depth."""
@@ -197,17 +197,17 @@ class _ImperfectionBuilder:
         for member_index, member in enumerate(members):
             dead_below = magnetism.dead_below if member is members[0] else 0.0
             dead_above = magnetism.dead_above if member is members[-1] else 0.0
-            thickness = _derive(member.thickness - dead_below - dead_above)
-            roughness = _derive(_SLICE_ROUGHNESS * member.thickness)
+            thickness = _wrap_expression(member.thickness - dead_below - dead_above)
+            roughness = _wrap_expression(_SLICE_ROUGHNESS * member.thickness)
             for node, fraction, dead in zip(
                 _SLICE_NODES, _SLICE_FRACTIONS, (dead_below, 0, 0, dead_above), strict=True
             ):
                 depth = 2 * (member_index + node) / len(members) - 1
                 factor = sum((a * float(eval_legendre(degree, depth)) for degree, a in amplitudes.items()), 1.0)
                 layer = copy(member)
-                layer.thickness = _derive(fraction * thickness + dead)
+                layer.thickness = _wrap_expression(fraction * thickness + dead)
                 layer.interface = roughness if node < 1 else member.interface
-                layer.magnetism = Magnetism(_derive(magnetism.rhoM * factor), magnetism.thetaM)
+                layer.magnetism = Magnetism(_wrap_expression(magnetism.rhoM * factor), magnetism.thetaM)
                 slices.append(layer)
         for side, layer in ("below", slices[0]), ("above", slices[-1]):
             for name in f"dead_{side}", f"interface_{side}":
@@ -219,7 +219,9 @@ class _ImperfectionBuilder:
         limit = MAX_INTERLAYER_CONTRAST
         contrast = self._get_amplitude(Imperfection.INTERLAYER, f"contrast at {magnet}", limit, -limit)
         thickness = self._get_amplitude(Imperfection.INTERLAYER, f"thickness at {magnet}", MAX_INTERLAYER_THICKNESS)
-        return Slab(SLD("interlayer", rho=_derive(rho + contrast)), _derive(thickness + _GAP), roughness)
+        return Slab(
+            SLD("interlayer", rho=_wrap_expression(rho + contrast)), _wrap_expression(thickness + _GAP), roughness
+        )
 
 
 def _get_sld_expressions(layer: Any, probe: Any) -> tuple[Any, ...]:
@@ -241,5 +243,5 @@ def _copy_layer(layer: Any) -> Any:
     return layer
 
 
-def _derive(expression: Any) -> Parameter:
+def _wrap_expression(expression: Any) -> Parameter:
     return Parameter(slot=expression, name="derived")

@@ -47,7 +47,7 @@ def describe_q_shift(evaluator: Evaluator, samples: FloatArray) -> list[str]:
 def describe_bounds(comparison: Comparison) -> list[str]:
     """Notes on the layer's parameters that a bound or a constraint holds in the best fit with the layer."""
     evaluator, branch = comparison.search.evaluator, comparison.get_most_probable_branch(True)
-    point, indices = branch.minima[0], comparison.search.layer.parameter_indices
+    point, indices = branch.best_point, comparison.search.layer.parameter_indices
     values = evaluator.space.denormalize(point)
     notes = [
         f"The best value of {evaluator.space.labels[index]} is on its {side} bound, {values[index]:.4g}."
@@ -70,16 +70,16 @@ def describe_nuisances(comparison: Comparison, is_present: bool) -> list[str]:
     if noise.error_scale > 1.1:
         cause = "correlated residuals" if noise.correlation else f"chisq {noise.chisq:.3g}"
         notes.append(f"The error bars were multiplied by {noise.error_scale:.2g} to allow for {cause}.")
-    for error in comparison.search.error_basis.gross_errors:
+    for error in comparison.search.instrument.gross_changes:
         notes.append(f"The data indicate {error}, which was allowed for.")
     for kind in comparison.search.kinds:
         if (probability := comparison.get_imperfection_probability(kind)) > 0.8:
             notes.append(f"The data indicate {kind} (probability {probability:.2f}), which was allowed for.")
     if is_present:
-        rival, best = (comparison.get_most_probable_branch(flag) for flag in (False, True))
-        if 2 * (rival.costs[0] - best.costs[0]) < _EQUAL_FIT_CHISQ * noise.error_scale**2:
+        null, best = (comparison.get_most_probable_branch(flag) for flag in (False, True))
+        if 2 * (null.best_cost - best.best_cost) < _EQUAL_FIT_CHISQ * noise.error_scale**2:
             notes.append(
-                f"The fit {format_branch_label(rival)} is about as good, but improbable: it needs finely tuned values. "
+                f"The fit {format_branch_label(null)} is about as good, but improbable: it needs finely tuned values. "
                 "Check whether other measurements exclude it."
             )
     return notes

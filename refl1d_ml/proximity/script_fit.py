@@ -38,7 +38,7 @@ class ScriptFit:
             self.values = space.denormalize(np.array([minimum.point for minimum in minima]))
             self.chisq = get_chisq_per_nllf(problem) * minima[0].nllf
         else:
-            self.complete()  # raises InputError with the cause, unless it finds a feasible point
+            self.run_full_fit()  # raises InputError with the cause, unless it finds a feasible point
 
     @cached_property
     def result(self) -> FitResult:
@@ -48,6 +48,6 @@ class ScriptFit:
             raise KeyboardInterrupt
         return result
 
-    def complete(self) -> None:
+    def run_full_fit(self) -> None:
         """Replace `values` and `chisq` by those of `result`."""
         self.values, self.chisq = np.array([solution.x for solution in self.result.solutions]), self.result.chisq

@@ -11,8 +11,11 @@ from scipy.special import expit
 from refl1d_ml.arrays import FloatArray
 from refl1d_ml.errors import InputError
 from refl1d_ml.fitting.diagnostics import DiagnosticCode
+from refl1d_ml.fitting.misfit import locate_misfit
 from refl1d_ml.forward.evaluator import Evaluator
 from refl1d_ml.forward.factory import build_evaluator
+from refl1d_ml.inference.channel_terms import Efficiencies
+from refl1d_ml.numerics.parallel import limit_blas_threads
 from refl1d_ml.optimize.residual_statistics import NoiseEstimate
 from refl1d_ml.plots.proximity import CrossSection, HypothesisFits
 from refl1d_ml.proximity import notes
@@ -21,14 +24,13 @@ from refl1d_ml.proximity.comparison import Comparison
 from refl1d_ml.proximity.detection_limit import compute_detection_limit
 from refl1d_ml.proximity.hypotheses import MIN_THICKNESS, LayerMap, find_model_indices
 from refl1d_ml.proximity.imperfections import AugmentedProblem, augment_problem
-from refl1d_ml.proximity.instrument import Efficiencies
-from refl1d_ml.proximity.misfit import locate_misfit
 from refl1d_ml.proximity.odds import ABSENT_THRESHOLD, PRESENT_THRESHOLD, Odds, estimate_odds
-from refl1d_ml.proximity.result import Interval, ProximityResult, Verdict
+from refl1d_ml.proximity.result import Interval, ProximityResult, Verdict, format_probability
 from refl1d_ml.proximity.script_fit import ScriptFit
 
 MIN_EFFORT, MAX_EFFORT = 0.1, 1000.0
 MIN_DOF = 10
+OPPOSITE_TEST_PROBABILITY = 0.25  # below it, and after a misfit, the layer is also tested with the opposite sign
 MAX_CORRELATION = 0.5  # of neighboring residuals: at this value the misfit is as large as the noise
 MAX_CHISQ = 100.0  # above it, a wrong model that is sampled too coarsely to look smooth is likelier than noise
 STRUCTURE_SIGNIFICANCE = 0.005
@@ -50,6 +52,7 @@ _MISFIT_ADVICE = (
 )
 
 
+@limit_blas_threads()
 def proximity(
     problem: Any,
     layer: str,
@@ -81,7 +84,45 @@ def proximity(
     efficiencies = Efficiencies(polarizer_efficiency, flipper_efficiency)
     problem = deepcopy(problem)
     script_fit = ScriptFit(problem, seed)
-    augmented = augment_problem(problem, layer, model_indices if model is None else [model])
+
+    def test_layer(sign: int) -> ProximityResult:
+        augmented = augment_problem(problem, layer, model_indices if model is None else [model], sign)
+        return _compare_layer(layer, problem, augmented, script_fit, efficiencies, effort, seed)
+
+    result = test_layer(1)
+    if result.probability < OPPOSITE_TEST_PROBABILITY or result.reason.endswith(_MISFIT_ADVICE):
+        return _add_opposite_sign(result, test_layer(-1))
+    return result
+
+
+def _add_opposite_sign(result: ProximityResult, opposite: ProximityResult) -> ProximityResult:
+    """A layer of the opposite sign makes every layer within the script's ranges improbable, but is not absent."""
+    probability = format_probability(opposite.probability)
+    if opposite.product and opposite.probability > 1 - OPPOSITE_TEST_PROBABILITY:
+        product = Interval(-opposite.product.value, -opposite.product.high, -opposite.product.low)
+        reason = (
+            f"The data prefer a layer of the opposite sign (probability {probability}, product {product} "
+            "emu/cm^3 A). Give its magnetization a range that includes both signs."
+        )
+        return replace(result, verdict=Verdict.UNDECIDED, reason=reason)
+    log_odds = np.logaddexp(result.log_odds, opposite.log_odds) - np.log(2)
+    if result.verdict == Verdict.ABSENT and expit(log_odds) > ABSENT_THRESHOLD:
+        reason = (
+            f"The data rule out a layer of the script's sign, but not of the opposite one (probability {probability})."
+        )
+        return replace(result, verdict=Verdict.UNDECIDED, reason=reason)
+    return result
+
+
+def _compare_layer(
+    layer: str,
+    problem: Any,
+    augmented: AugmentedProblem,
+    script_fit: ScriptFit,
+    efficiencies: Efficiencies,
+    effort: float,
+    seed: int,
+) -> ProximityResult:
     # The batches are too small for a second thread.
     evaluator, rng = build_evaluator(augmented.problem, threads=1), np.random.default_rng(seed)
     if not evaluator.datasets:
@@ -99,7 +140,7 @@ def proximity(
     is_underdetermined = search.noise.point_count - parameter_count < MIN_DOF
     if _is_misfit(search.noise) and not is_underdetermined:
         limited_chisq = script_fit.chisq
-        script_fit.complete()
+        script_fit.run_full_fit()
         if script_fit.chisq < _MAX_CHISQ_RATIO * limited_chisq:
             search = search_branches()
     noise, fits = search.noise, _collect_fits(search.get_best_branch, augmented)
@@ -142,19 +183,22 @@ def _has_unexplained_structure(noise: NoiseEstimate, layer_chisq: float) -> bool
 
 
 def _report_misfit(result: ProximityResult, search: BranchSearch, finding: str) -> ProximityResult:
-    misfit = locate_misfit(search)
+    # The best branch may have used its imperfections to follow the misfit, so two that have none start too.
+    branches = [search.get_best_branch(), *(branch for branch in search.branches[:2] if branch.is_fitted)]
+    starts = np.array([branch.best_point for branch in branches])
+    q_range, description = locate_misfit(search.evaluator, search.transform, starts, search.branches[-2].bounds)
     diagnostics = (item.message for item in result.fit.diagnostics if item.code in _MISFIT_CAUSES)
     reason = (
         f"{finding}: even with an imperfect sample and instrument allowed for, chisq is {search.noise.chisq:.3g}. "
-        f"{misfit.description} {_MISFIT_ADVICE}"
+        f"{description} {_MISFIT_ADVICE}"
     )
-    return replace(result, reason=reason, misfit_q_range=misfit.q_range, notes=(*result.notes, *diagnostics))
+    return replace(result, reason=reason, misfit_q_range=q_range, notes=(*result.notes, *diagnostics))
 
 
 def _collect_fits(get_branch: Callable[[bool], Branch], augmented: AugmentedProblem) -> HypothesisFits:
     """The tested models' data, with the fit of the branch that `get_branch(is_present)` selects."""
     branches = [get_branch(is_present) for is_present in (True, False)]
-    theory = np.vstack([branch.evaluator.compute_reflectivity(branch.minima[:1]) for branch in branches])
+    theory = np.vstack([branch.evaluator.compute_reflectivity(branch.archive.points[:1]) for branch in branches])
     cross_sections = (
         CrossSection(d.model_index, d.cross_section, d.q, d.r, d.dr, theory[:, d.data_slice])
         for d in branches[0].evaluator.datasets
@@ -219,7 +263,7 @@ def _choose_verdict(odds: Odds, search: BranchSearch, is_below_limit: bool) -> t
     if not odds.has_converged:
         return Verdict.UNDECIDED, "The sampling has not converged. Raise the effort, or fix some parameters."
     if probability >= PRESENT_THRESHOLD:
-        if (errors := search.error_basis.gross_errors) and 2 * search.get_cost_gain() < MIN_GAIN_WITH_GROSS_ERROR:
+        if (errors := list(search.instrument.gross_changes)) and 2 * search.get_cost_gain() < MIN_GAIN_WITH_GROSS_ERROR:
             reason = f"The layer is probable, but a fit without it is almost as good, and the data have {errors[0]}"
             return Verdict.UNDECIDED, f"{reason} or a similar misfit. Correct that first."
         return Verdict.PRESENT, "The layer is a far more probable explanation than the modeled imperfections."
