@@ -133,7 +133,7 @@ class ModelSearch:
         overrides, values = dict(self.template.overrides), best.read_values(best.best_point)
         for name, (low, high, *prior) in best.ranges.items():
             if name.startswith("intensity") and best.ranges[name].probability < 1:  # no plateau limits it
-                is_low, is_high = values[name] < 1.01 * low, values[name] > 0.99 * high
+                is_low, is_high = bool(values[name] < 1.01 * low), bool(values[name] > 0.99 * high)
                 overrides |= (
                     {name: make_range(low / 20**is_low, high * 20**is_high, *prior)} if is_low or is_high else {}
                 )
