@@ -14,7 +14,7 @@ from refl1d_ml.selection.materials import UNKNOWN_WATER, Material, Radiation, pa
 from refl1d_ml.selection.template import NATIVE_OXIDE, TAIL, Layer, Range, make_range
 
 MIN_ROUGHNESS = 0.2  # Å; R has no derivative with respect to a roughness of 0
-MAX_ROUGHNESS = 25.0  # Å; a wider interface changes R only near the critical edge, where it imitates the instrument
+MAX_ROUGHNESS = 40.0  # Å, until it is widened; such an interface shows only at the critical edge, like the instrument
 MIN_THICKNESS_BOUND = 400.0  # Å
 MAX_SUBSTRATE_ROUGHNESS = 15.0  # Å; a wider range admits the mirror image of a rough film
 NEUTRON_SLD_RANGE = (-3.0, 10.0)  # titanium to nickel and beryllium

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from typing import cast
 
 import numpy as np
 
@@ -112,8 +113,7 @@ class ModelSearch:
     def _widen_ranges(self, best: Candidate) -> Template | None:
         """With a wider range for each quantity that `best` needs more of, or None if it needs none."""
         quantities, layers = dict(self.template.free_layer.quantities), best.read_layers(best.best_point[None])[0]
-        thickness, rho = quantities["thickness"], quantities["rho"]
-        assert isinstance(thickness, Range) and isinstance(rho, Range)
+        thickness, roughness, rho = (cast(Range, quantities[name]) for name in ("thickness", "roughness", "rho"))
         theory = best.evaluator.compute_reflectivity(best.best_point[None])[0]
         curves = {item: CurveLimits(item.q, item.dq, item.r, item.dr) for item in best.evaluator.datasets}
         # Several layers may have had to make up one that is thicker than the range allows.
@@ -125,6 +125,8 @@ class ModelSearch:
         required = min(required, max(curve.resolvable_thickness for curve in curves.values()))
         if required > 1.25 * thickness.high:
             quantities["thickness"] = make_range(thickness.low, required, thickness.start, thickness.scale)
+        if ((layers[:, 1] > 0.99 * roughness.high) & (layers[:, 0] > 3 * roughness.high)).any():  # not a mere gradient
+            quantities["roughness"] = roughness._replace(high=2 * roughness.high)
         # The data determine only a product with the thickness of a thin layer, or with the solvent fraction.
         is_resolved = layers[:, 0] > 2 * np.pi * thickness.low if "solvent" not in quantities else False
         limit = ranges.MAX_SLDS[self.specification.radiation.kind]
