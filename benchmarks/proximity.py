@@ -10,6 +10,7 @@ python benchmarks/proximity.py time [--count 10]                               a
 import argparse
 import json
 import os
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -18,12 +19,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import proximity_imperfections
-import proximity_samples
 from matplotlib.figure import Figure
 
 import refl1d_ml
 from refl1d_ml.proximity.units import magnetization_of_sld
+
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
+import proximity_imperfections
+import proximity_samples
 
 type Table = dict[str, np.ndarray]
 

@@ -10,9 +10,10 @@ the curves that score them. `--steps 300 --count 3000` ends in about a minute.
 
 import argparse
 import resource
+import sys
 import time
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from pathlib import Path
 
 import numpy as np
 from common import print_table
@@ -32,6 +33,9 @@ from refl1d_ml.seeding.common.simulation import ProblemSimulator
 from refl1d_ml.seeding.vae.ensemble import OUTLIER_QUANTILE, Ensemble, compute_reconstruction_error
 from refl1d_ml.seeding.vae.seeder import project_onto_prior
 from refl1d_ml.seeding.vae.training import train_vae
+
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
+from detection_scores import Predictions, Scores, compute_scores
 
 Q = np.linspace(0.01, 0.13, 256)  # 1/Å
 WAVELENGTH = 4.75  # Å
@@ -139,35 +143,6 @@ def simulate_with_refl1d(values: FloatArray, rng: np.random.Generator) -> FloatA
         problem.setp(row)
         curves.append(np.concatenate([r for _, r in filter(None, problem.active_model.reflectivity())]))
     return add_paper_noise(np.array(curves, np.float32), rng)
-
-
-class Predictions(NamedTuple):
-    actual: FloatArray  # (curve,)
-    predicted: FloatArray
-
-
-class Scores(NamedTuple):
-    precision: float
-    npv: float
-    positive_recall: float
-    negative_recall: float
-    predicted_negative: float  # the fraction of all samples
-
-
-def compute_scores(predictions: Predictions, thresholds: tuple[float, float]) -> Scores:
-    """`thresholds` are for the actual and the predicted values."""
-    is_positive, is_predicted_positive = map(np.greater_equal, predictions, thresholds, strict=True)
-    true_positives, true_negatives = (
-        np.count_nonzero(is_positive & is_predicted_positive),
-        np.count_nonzero(~is_positive & ~is_predicted_positive),
-    )
-    return Scores(
-        true_positives / max(np.count_nonzero(is_predicted_positive), 1),
-        true_negatives / max(np.count_nonzero(~is_predicted_positive), 1),
-        true_positives / max(np.count_nonzero(is_positive), 1),
-        true_negatives / max(np.count_nonzero(~is_positive), 1),
-        np.count_nonzero(~is_predicted_positive) / len(is_positive),
-    )
 
 
 def get_paper_objective(scores: Scores) -> float:
