@@ -60,14 +60,24 @@ class NoiseModel:
     log_normalization: float  # includes the integral over the amplitudes
     log_amplitudes: FloatArray  # (component,) with a discrepancy, even if white noise is more probable
     is_white: bool
+    has_q_error: bool
     error_scale: float  # the factor on dR
     discrepancy: float  # the typical deviation of ln R beyond the scaled error bars, where R is well above them
 
     @classmethod
     def from_fit(
-        cls, evaluator: Evaluator, point: FloatArray, bounds: FloatArray, previous: Self | None = None
+        cls,
+        evaluator: Evaluator,
+        point: FloatArray,
+        bounds: FloatArray,
+        previous: Self | None = None,
+        has_q_error: bool = True,
     ) -> Self:
-        """`point` is near a minimum within `bounds` (2, coordinate). The iteration starts from `previous`."""
+        """`point` is near a minimum within `bounds` (2, coordinate). The iteration starts from `previous`.
+
+        The error of Q needs a derivative that refl1d's evaluator lacks, so its rivals must omit that component too.
+        """
+        has_q_error = previous.has_q_error if previous else has_q_error
         dr, gain = (
             1 / np.maximum(np.abs(evaluator.weight), 1e-30),
             np.hstack([_compute_gain(item) for item in evaluator.datasets]),
@@ -78,7 +88,7 @@ class NoiseModel:
         rows = np.nan_to_num(evaluator.compute_jacobian(point[None], unweighted)[0], posinf=0, neginf=0)
         is_free = (bounds[0] < point) & (point < bounds[1])
         columns = np.column_stack([rows[0], rows[1:][is_free].T / np.sqrt(UNIFORM_PRECISION)])
-        slopes = rows[1 + evaluator.space.q_shift_index] / Q_SHIFT_UNIT
+        slopes = rows[1 + evaluator.space.q_shift_index] / Q_SHIFT_UNIT * has_q_error
         q_range = np.maximum(np.percentile(np.hstack([item.q for item in evaluator.datasets]), [0, 100]), _MIN_Q)
         curves = [
             _build_curve(
@@ -116,6 +126,7 @@ class NoiseModel:
             float(log_determinant / 2 - log_densities.sum() - best.log_occam_factor - np.log(probability)),
             full.log_amplitudes,
             bool(is_white),
+            has_q_error,
             float(amplitudes[0]),
             0.0 if is_white else float(np.sqrt(max(excess, 0))),
         )

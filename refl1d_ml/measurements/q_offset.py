@@ -22,7 +22,7 @@ def with_q_offset(probe: Any, limit: float = 1e-3) -> Any:
     `Q` and `calc_Q` include the offset, and `dQ` does not change. The components of a probe set, and the cross-sections
     of a polarized probe, share one offset. The copy shares the original's other parameters.
     """
-    if hasattr(probe, "q_offset"):
+    if hasattr(probe, "q_offset") and not all(item.fixed for item in probe.q_offset.parameters()):
         return probe
     if not 0 < limit < 1:
         raise InputError(f"limit must be between 0 and 1, in 1/Å; got {limit}.")

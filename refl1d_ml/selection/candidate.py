@@ -185,12 +185,19 @@ class Candidate(Hypothesis):
         self.screen_starts(self.make_points(values | {f"{layer.name} {key}": item for key, item in added.items()}))
 
     def add_layer(self, source: Candidate, name: str) -> None:
-        """Fit from the best minimum of `source`, which lacks the layer `name`, with random values for that."""
-        draws = self.read_values(self.evaluator.space.sample_uniform(_RETAINED_START_COUNT, self._rng))
-        added = {key: draws[key] for key in (f"{name} thickness", f"{name} rho")}
-        self._follow_schedules(
-            self.make_points(source.read_values(source.best_point) | added), continuation.MUTATION_SCHEDULES
-        )
+        """Fit from the best minimum of the periodic `source`, which lacks the layer `name`.
+
+        That layer has a random thickness, and the SLD of either layer of the period. Those are in either order.
+        """
+        rng, count = self._rng, 2 * _RETAINED_START_COUNT
+        values, (first, second) = source.read_values(source.best_point), source.template.known_layers[-2:]
+        is_swapped, bounds = np.arange(count) % 2 == 1, self.ranges[f"{name} thickness"]
+        starts = {f"{name} thickness": np.linspace(bounds.low, bounds.high, count)}
+        for key in self.quantities:
+            pair = np.array([values[f"{layer.name} {key}"] for layer in (first, second)])
+            starts[f"{first.name} {key}"], starts[f"{second.name} {key}"] = pair[1 * is_swapped], pair[1 * ~is_swapped]
+            starts.setdefault(f"{name} {key}", rng.choice(pair, count))
+        self._follow_schedules(self.make_points(values | starts), continuation.DIRECT_SCHEDULES)
 
     def fit_periods(self, period: float) -> None:
         """From random pairs of layers with this `period` in Å."""

@@ -28,6 +28,7 @@ _MAX_LOCAL_FITS = 1500  # of the final fit, which would run many thousands for a
 _MARGIN_SIGMAS, _MARGIN = 3.0, 0.03
 # Of its range. A nuisance parameter that is less certain would end on a bound, so the script fixes it at its median.
 _MAX_NUISANCE_STD = 0.16
+_NUISANCE_NAMES = NATIVE_OXIDE, "resolution_scale"
 
 
 def choose_model(
@@ -74,22 +75,26 @@ def _build_script_template(chosen: Candidate, evidence: Evidence) -> Template:
     template, labels = chosen.template, chosen.evaluator.space.labels
     fixed = {labels[index] for term in chosen.fixed_terms if term.name != "intensity" for index in term.indices}
     overrides: dict[str, Range | float | None] = {}
-    evaluator, (low, high) = chosen.evaluator, chosen.get_bounds()[:, :-1]
-    hessian = evaluator.compute_hessian(chosen.best_point, chosen.noise.transform) * np.outer(low < high, low < high)
+    evaluator, is_free = chosen.evaluator, np.ptp(chosen.get_bounds()[:, :-1], axis=0) > 0
+    samples, is_white = chosen.read_values(evidence.samples), chosen.noise.is_white
+    hessian = evaluator.compute_hessian(chosen.best_point, chosen.noise.transform) * np.outer(is_free, is_free)
     stds = np.sqrt(np.diag(np.linalg.inv(hessian + UNIFORM_PRECISION * np.eye(len(labels))))) * evaluator.space.span
     for name, value, std in zip(labels, evaluator.space.denormalize(chosen.best_point).tolist(), stds, strict=True):
         bounds = chosen.ranges[name]
         if name in fixed:
             overrides[name] = bounds.start if name.endswith("rho") else None
-        elif name.startswith((NATIVE_OXIDE, "resolution_scale")) and std > _MAX_NUISANCE_STD * (
-            bounds.high - bounds.low
+        elif name.startswith(_NUISANCE_NAMES) and std > _MAX_NUISANCE_STD * (bounds.high - bounds.low):
+            overrides[name] = float(f"{np.median(samples[name]):.3g}")
+        elif name.startswith(("intensity", "resolution_scale")) or (
+            name.endswith(("thickness", "rho")) and not is_white
         ):
-            overrides[name] = float(f"{np.median(chosen.read_values(evidence.samples)[name]):.3g}")
-        elif re.search("(thickness|rho)$|^(intensity|resolution_scale)", name):
             margin = _MARGIN_SIGMAS * std + _MARGIN * (bounds.high - bounds.low if name.endswith("rho") else value)
-            overrides[name] = make_range(max(value - margin, bounds.low), min(value + margin, bounds.high), value)
+            # An SLD's range keeps the other solutions of the posterior, since they do not change the thickness.
+            low, high = np.quantile([value, *samples[name]] if name.endswith("rho") else [value], [0.025, 0.975])
+            low, high = min(low, value - margin), max(high, value + margin)
+            overrides[name] = make_range(max(low, bounds.low), min(high, bounds.high), value)
     measurements = [
-        item if chosen.noise.is_white or "systematic_errors" in item.options else item.reload(systematic_errors=True)
+        item if is_white or "systematic_errors" in item.options else item.reload(systematic_errors=True)
         for item in template.measurements
     ]
     return replace(template, measurements=measurements, overrides={**template.overrides, **overrides})
@@ -100,7 +105,8 @@ def _lacks_resolution(candidate: Candidate) -> bool:
 
 
 def _list_unresolved_reasons(search: ModelSearch, chosen: Candidate, comparison: ModelComparison) -> list[str]:
-    reasons, total = list(search.notes), comparison.total_thickness
+    is_stated = chosen.template.known_layers is search.specification.stated_layers
+    reasons, total = [] if is_stated else list(search.notes), comparison.total_thickness
     if chosen.noise.discrepancy > MAX_DISCREPANCY:
         reasons.append(
             f"No model describes the data: the chosen one typically misses R by {chosen.noise.discrepancy:.0%}. "
@@ -126,7 +132,8 @@ def _add_findings(
 ) -> FitResult:
     specification = search.specification
     assumptions = list(specification.assumptions)
-    if template.measurements != list(chosen.template.measurements):
+    is_measured = not all(item.is_logarithmic for item in template.measurements)
+    if is_measured and template.measurements != list(chosen.template.measurements):
         assumptions.append(
             f"The residuals have a systematic part, of {chosen.noise.discrepancy:.1%} of R. So in the script, dR "
             "includes typical systematic errors, and its chisq refers to that dR. Give systematic_errors=False to use "
@@ -138,6 +145,15 @@ def _add_findings(
         assumptions.append(
             "The file has no dQ, so the resolution is fitted: it is resolution_scale times the FWHM that the script "
             "gives to load. Give relative_dQ= or absolute_dQ= to state it."
+        )
+    if undetermined := [
+        f"{name} = {value:g}"
+        for name, value in template.overrides.items()
+        if isinstance(value, float) and name.startswith(_NUISANCE_NAMES)
+    ]:
+        assumptions.append(
+            f"The data hardly determine {', '.join(undetermined)}, so the script fixes those values. The interval of "
+            "the total thickness includes their uncertainty, and the parameters' do not."
         )
     findings = [Diagnostic(DiagnosticCode.ASSUMED_INPUT, message) for message in assumptions]
     stated = [item.message for item in result.diagnostics]

@@ -61,7 +61,10 @@ def compare_models(
     closest = min(results.values(), key=lambda result: sum(np.nansum(c.residuals**2) for c in result.snapshot.curves))
     curves = [np.nan_to_num(curve.residuals) for curve in closest.snapshot.curves]
     if has_discrepancy := error_scale is None and bool(estimate_autocorrelation(curves)):
-        hypotheses = [_build_hypothesis(name, evaluators[name], result) for name, result in results.items()]
+        has_q_error = not any(evaluator.fallback_reason for evaluator in evaluators.values())
+        hypotheses = [
+            _build_hypothesis(name, evaluators[name], result, has_q_error) for name, result in results.items()
+        ]
         evidences = compare_hypotheses(hypotheses, np.random.default_rng(closest.seed))
     else:
         evidences = [_integrate(evaluators[name], result, error_scale) for name, result in results.items()]
@@ -82,9 +85,10 @@ def compare_models(
     return ModelComparison.from_models(entries, best, error_scale, [_DISCREPANCY_WARNING] * has_discrepancy + warnings)
 
 
-def _build_hypothesis(name: str, evaluator: Evaluator, result: FitResult) -> Hypothesis:
+def _build_hypothesis(name: str, evaluator: Evaluator, result: FitResult, has_q_error: bool) -> Hypothesis:
     minima = evaluator.space.normalize(np.array([item.x for item in result.solutions]))
-    hypothesis = Hypothesis(name, evaluator, NoiseModel.from_fit(evaluator, minima[0], evaluator.space.get_bounds()))
+    noise = NoiseModel.from_fit(evaluator, minima[0], evaluator.space.get_bounds(), has_q_error=has_q_error)
+    hypothesis = Hypothesis(name, evaluator, noise)
     hypothesis.fit_from(minima)
     return hypothesis
 

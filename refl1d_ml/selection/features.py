@@ -26,7 +26,7 @@ class ProfileDraws:
     """The nuclear profiles of a model's first sample: the best fit, and then posterior draws."""
 
     profiles: tuple[Profile, ...]
-    thicknesses: FloatArray  # (draw,) of the whole stack, for more draws than the profiles
+    thicknesses: FloatArray  # (draw,) between the two media, for more draws than the profiles
 
     @classmethod
     def from_values(cls, problem: Any, values: FloatArray) -> Self:
@@ -36,7 +36,8 @@ class ProfileDraws:
             for row in values:
                 problem.setp(row)
                 profiles += read_profiles(problem)[:1] if len(profiles) <= DRAW_COUNT else []
-                thicknesses.append(get_component_experiments(next(iter(problem.models)))[0].sample.thickness.value)
+                sample = get_component_experiments(next(iter(problem.models)))[0].sample
+                thicknesses.append(sample.thickness.value - sample[0].thickness.value - sample[-1].thickness.value)
         return cls(tuple(profiles), np.array(thicknesses))
 
 
@@ -59,7 +60,11 @@ def align_profile(profile: Profile, reference: Profile) -> Profile:
 def find_shared_features(models: Sequence[ProfileDraws]) -> tuple[ProfileBand, list[str]]:
     """The envelope of the 95% bands of `models`, and sentences about the regions of the first model's best profile."""
     reference = models[0].profiles[0]
-    aligned = [[align_profile(profile, reference) for profile in model.profiles] for model in models]
+    # The first model's draws share its origin. Shifting one could pass the ambient medium off as a layer.
+    aligned = [
+        models[0].profiles,
+        *([align_profile(item, reference) for item in model.profiles] for model in models[1:]),
+    ]
     ends = [end for profiles in aligned for end in (profiles[0].z[0], profiles[0].z[-1])]
     z = np.linspace(min(ends), max(ends), _GRID_SIZE)
     slds = [np.array([np.interp(z, item.z, item.sld) for item in profiles]) for profiles in aligned]

@@ -71,10 +71,10 @@ def _derive_intensity(curves: Sequence[CurveLimits], contrast: float) -> Range:
 
 
 def _derive_beams(curves: Sequence[CurveLimits], is_polarized: bool, contrast: float) -> list[dict[str, Range]]:
-    intensity, beams = _derive_intensity(curves, contrast), []
+    beams = []
     for group in [curves] if is_polarized else [[curve] for curve in curves]:
         tail = max(curve.tail_level for curve in group)
         # An oversubtracted background is negative, which a logarithmic residual does not allow.
         background = make_range(0 if has_relative_errors(group[0]) else -tail, 1.5 * tail, 0.1 * tail)
-        beams.append({"intensity": intensity, "background": background})
+        beams.append({"intensity": _derive_intensity(group, contrast), "background": background})
     return beams

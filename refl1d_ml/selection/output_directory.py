@@ -17,13 +17,10 @@ def prepare_output_directory(directory: Path, names: Iterable[str], overwrite: b
     """Create it. Raises InputError if one of the files `names` exists, and is not as this package wrote it."""
     directory.mkdir(parents=True, exist_ok=True)
     existing = [name for name in (*names, RECORD_NAME) if (directory / name).exists()]
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        record = json.loads((directory / RECORD_NAME).read_bytes())
-        if {"best", "models"} <= set(record):
-            digests = {name: _compute_digest(directory / name) for name in existing if name != RECORD_NAME}
-            # An earlier release recorded only the script's checksum.
-            stored = record.get("sha256", digests | {SCRIPT_NAME: record.get("script_sha256")})
-            existing = [name for name, digest in digests.items() if stored.get(name) != digest]
+    if (stored := _read_digests(directory, existing)) is not None:
+        existing = [
+            name for name in existing if name != RECORD_NAME and stored.get(name) != _compute_digest(directory / name)
+        ]
     if existing and not overwrite:
         raise InputError(
             f"{directory / existing[0]} was edited, or written by something else. Choose another directory, or give "
@@ -33,9 +30,20 @@ def prepare_output_directory(directory: Path, names: Iterable[str], overwrite: b
 
 def write_record(directory: Path, record: dict[str, Any], names: Iterable[str]) -> None:
     """After the files `names` have been written."""
-    digests = {name: _compute_digest(directory / name) for name in names if (directory / name).exists()}
+    digests = _read_digests(directory, []) or {}  # of the files that an earlier command has left
+    digests |= {name: _compute_digest(directory / name) for name in names if (directory / name).exists()}
     with write_atomically(directory / RECORD_NAME) as temporary_path:
         temporary_path.write_text(json.dumps(record | {"sha256": digests}, indent=1), encoding="utf-8")
+
+
+def _read_digests(directory: Path, names: Iterable[str]) -> dict[str, Any] | None:
+    """None without a record. An earlier release recorded only the script, so `names` then count as generated."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        record = json.loads((directory / RECORD_NAME).read_bytes())
+        if {"best", "models"} <= set(record):
+            reports = {name: _compute_digest(directory / name) for name in names}
+            return dict(record.get("sha256", reports | {SCRIPT_NAME: record.get("script_sha256")}))
+    return None
 
 
 def _compute_digest(path: Path) -> str:

@@ -70,3 +70,8 @@ def test_terms_that_are_fitted_already_are_left_alone():
 def test_unknown_term_is_refused():
     with pytest.raises(refl1d_ml.InputError, match=r"terms=.*is invalid.*resolution_scale"):
         refl1d_ml.with_instrument(make_curve(), ["resolution"])
+
+
+def test_q_offset_can_be_freed_afterwards():
+    probe = refl1d_ml.with_q_offset(refl1d_ml.with_instrument(make_curve(), ["resolution_scale"]))
+    assert sorted(FitProblem(Experiment(make_film(), probe)).labels()) == ["q_offset", "resolution_scale"]

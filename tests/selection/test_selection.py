@@ -24,6 +24,7 @@ from refl1d_ml.plots.records import Profile
 from refl1d_ml.selection.curve_limits import CurveLimits
 from refl1d_ml.selection.features import ProfileDraws, align_profile, find_shared_features
 from refl1d_ml.selection.materials import Radiation, parse_material
+from refl1d_ml.selection.output_directory import prepare_output_directory, write_record
 from refl1d_ml.selection.periodic import find_bragg_peak
 from refl1d_ml.selection.specification import derive_specification
 
@@ -564,3 +565,62 @@ def test_header_gives_xray_slds_and_guesses_no_density_of_a_compound(tmp_path):
     assert slds == pytest.approx([20.07, 64.4], rel=0.04)  # orsopy's table differs from periodictable's near Ni's edge
     with pytest.raises(InputError, match="Give substrate="):
         derive_specification([write_orso(tmp_path / "b.ort", tables, "air | Ni 20 | LaAlO3")], [], [], None, [], [{}])
+
+
+@pytest.mark.slow
+def test_mirror_solution_of_two_contrasts_is_reported(tmp_path):
+    paths = [
+        write_curve(
+            tmp_path / f"{index}.txt", make_stack((60, 0.8 + 0.2 * water), ambient=water), seed=index, is_reversed=True
+        )
+        for index, water in enumerate((6.3, -0.56))
+    ]
+    model = refl1d_ml.build_model(paths, "Si@2.33", ambient=["D2O", "H2O"], layers=1, FWHM=False, seed=0)
+    slds = [solution.x[model.result.labels.index("layer 1 rho")] for solution in model.result.solutions]
+    assert min(slds) == pytest.approx(1, abs=0.3)
+    assert max(slds) > 5
+
+
+def test_draws_of_the_chosen_model_keep_their_origin():
+    """Shifted by the layer's thickness, the second draw would have the same profile as the first."""
+    sample = make_stack((60, 6.2), ambient=6.3)
+    sample[0].thickness.value = 100  # refl1d ignores it
+    sample[1].material.rho.range(0, 7)
+    problem = FitProblem(Experiment(sample=sample, probe=QProbe(Q, 0 * Q, R=Q, dR=Q)))
+    draws = ProfileDraws.from_values(problem, np.array([[6.0], [2.2], [2.2]]))
+    assert draws.thicknesses.tolist() == [60] * 3
+    assert not any(text.startswith("Shared: the SLD from") for text in find_shared_features([draws])[1])
+
+
+@pytest.mark.slow
+def test_compare_models_does_not_penalize_refl1ds_evaluator(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_curve(tmp_path / "curve.txt", make_stack((180, 3.5)), q=Q[::2], q_offset=3e-4)
+    subclass = "class Experiment(Experiment):\n    def residuals(self):\n        return super().residuals()\nlayers ="
+    problems = []
+    for script in SCRIPT, SCRIPT.replace("layers =", subclass):
+        exec(script.format(layer_count=1, options=""), namespace := {})
+        problems.append(namespace["problem"])
+    comparison = refl1d_ml.compare_models(problems, seed=0, threads=1)
+    assert "systematic errors" in comparison.warnings[0]
+    assert comparison.best.probability == pytest.approx(0.5, abs=0.1)
+
+
+def test_second_angle_has_its_own_range_of_scale(tmp_path):
+    table = simulate_table(make_stack((100, 4)))
+    datasets = fileio.load_orso(str(write_orso(tmp_path / "curve.ort", {"unpolarized": table[:80]})))
+    datasets.append(fileio.OrsoDataset(copy.deepcopy(datasets[0].info), table[70:] * [1, 0.6, 0.6, 1]))
+    datasets[1].info.data_set = "second angle"
+    fileio.save_orso(datasets, str(tmp_path / "curve.ort"))
+    template = derive_specification([tmp_path / "curve.ort"], ["Si"], [], None, [], [{}]).template
+    assert template.list_ranges()["intensity part 2"].low < 0.6
+
+
+def test_commands_replace_the_files_that_earlier_ones_left(tmp_path):
+    for name in "model.py", "fit-1.html", "model.py":
+        prepare_output_directory(tmp_path, [name], overwrite=False)
+        (tmp_path / name).write_text(name)
+        write_record(tmp_path, {"best": "", "models": []}, [name])
+    (tmp_path / "fit-1.html").write_text("edited")
+    with pytest.raises(InputError, match=r"fit-1\.html was edited"):
+        prepare_output_directory(tmp_path, ["model.py", "fit-1.html"], overwrite=False)
