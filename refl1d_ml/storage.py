@@ -1,8 +1,10 @@
-"""Size-limited reads, atomic writes, and file names as text."""
+"""Size-limited reads, atomic and buffered writes, and file names as text."""
 
+import gc
+import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from refl1d_ml.errors import InputError
@@ -46,3 +48,12 @@ def write_atomically(path: Path) -> Iterator[Path]:
 def escape_undecodable(name: object) -> str:
     """Escape the bytes of a file's name that the locale could not decode, which figures and UTF-8 files reject."""
     return str(name).encode(errors="backslashreplace").decode()
+
+
+def flush_open_files() -> None:
+    """For `atexit`: in a reference cycle, Python can close a script's file before it flushes the file's buffer."""
+    file_types = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
+    for item in gc.get_objects():
+        if type(item) in file_types:
+            with suppress(OSError, ValueError):  # ValueError if it is closed
+                item.flush()

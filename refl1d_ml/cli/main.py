@@ -5,13 +5,16 @@ status. Those modules import the library inside `run`, so that `--help` answers 
 """
 
 import argparse
+import atexit
 import io
 import logging
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from importlib import import_module
 
 from refl1d_ml.errors import InputError
+from refl1d_ml.storage import flush_open_files
 
 SUBCOMMANDS: list[str] = ["fit", "compare", "train", "models", "reduce", "batch", "proximity", "vae", "xrd"]
 
@@ -31,7 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("refl1d_ml").setLevel(logging.INFO)
     try:
-        with import_module("refl1d_ml.numerics.compilation_message").report_compilation():
+        with ExitStack() as stack:
+            if arguments.subcommand not in ("models", "reduce", "xrd"):  # the others evaluate reflectivity models
+                stack.enter_context(import_module("refl1d_ml.numerics.compilation_message").report_compilation())
+                atexit.register(flush_open_files)
             return arguments.run(arguments)
     except (InputError, OSError) as error:
         print(f"refl1d-ml: {error}", file=sys.stderr)

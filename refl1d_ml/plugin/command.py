@@ -1,5 +1,6 @@
 """Adapts the `refl1d` and `bumps` commands: checks before an `ml` fit, its console output, and its exit status."""
 
+import atexit
 import io
 import json
 import shlex
@@ -17,6 +18,7 @@ from refl1d_ml.plugin.patching import patch_function
 from refl1d_ml.plugin.results import set_record
 from refl1d_ml.plugin.server import apply_script_selection
 from refl1d_ml.plugin.settings import FITTER_ID, check_settings
+from refl1d_ml.storage import flush_open_files
 
 if TYPE_CHECKING:
     from refl1d_ml.fitting.result import FitResult
@@ -94,6 +96,8 @@ def adapt_cli(cli: Any) -> None:
                 f"refl1d-ml fit {shlex.quote(str(path))} --substrate Si --out results"
             ) from error
         apply_script_selection(state, problem)
+        if is_ml_selected():
+            atexit.register(flush_open_files)
         if state.ml_checks_on_load and is_ml_selected():
             _check_evaluation(problem)
         return problem

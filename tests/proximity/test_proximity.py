@@ -443,7 +443,7 @@ def build_two_temperature_problem():
 def test_models_with_separate_magnetizations_get_separate_rows(tmp_path, capsys):
     assert find_separate_models(build_two_temperature_problem(), "proximity") == [0, 1]
     script = tmp_path / "model.py"
-    script.write_text("import test_proximity\nproblem = test_proximity.build_two_temperature_problem()\n")
+    script.write_text(f"import runpy\nproblem = runpy.run_path({__file__!r})['build_two_temperature_problem']()\n")
     rows = json.loads(run_command(capsys, script, "--layer", "proximity", "--json")[1])
     assert [(row["file"], row["temperature_K"], row["verdict"]) for row in rows] == [
         ("model.py: 5 K", 5, "present"),
